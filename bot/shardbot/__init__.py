@@ -1,0 +1,1 @@
+"""The merge gate for PyTorch DTensor sharding rules. Never imports torch."""

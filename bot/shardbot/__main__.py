@@ -1,0 +1,3 @@
+from shardbot.cli import main
+
+main(prog_name="shardbot")

@@ -1,0 +1,60 @@
+"""Results kept between runs, keyed by the content that they depend on."""
+
+import contextlib
+import functools
+import gzip
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import shardbot_validator
+
+VALIDATOR = Path(shardbot_validator.__file__).parent
+LIMIT_BYTES = 1 << 30
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+@functools.cache
+def _validator_digest() -> str:
+    return digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(VALIDATOR.rglob("*.py"))])
+
+
+class Cache:
+    """JSON values on disk. Another version of the validator, or a damaged entry, is a miss."""
+
+    def __init__(self, root: Path) -> None:
+        self._folder = root / "results"
+
+    def _path(self, key: object) -> Path:
+        return self._folder / f"{digest(_validator_digest(), key)}.json.gz"
+
+    def get(self, key: object) -> Any | None:
+        path = self._path(key)
+        try:
+            value = json.loads(gzip.decompress(path.read_bytes()))
+            path.touch()
+        except (OSError, ValueError, EOFError, zlib.error):
+            return None
+        return value
+
+    def put(self, key: object, value: Any) -> None:
+        with contextlib.suppress(OSError):  # A full or read-only cache only makes the next run slower.
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+                file.write(gzip.compress(json.dumps(value).encode(), compresslevel=3))
+            Path(file.name).replace(self._path(key))
+
+    def trim(self, limit_bytes: int = LIMIT_BYTES) -> None:
+        """Drop the least recently used entries beyond the limit."""
+        with contextlib.suppress(OSError):
+            for entry in sorted(os.scandir(self._folder), key=lambda entry: -entry.stat().st_mtime):
+                limit_bytes -= entry.stat().st_size
+                if limit_bytes < 0:
+                    Path(entry).unlink(missing_ok=True)

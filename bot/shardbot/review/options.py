@@ -1,0 +1,27 @@
+"""What a review is asked to do."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    ops: tuple[str, ...] = ()
+    """Names and globs. In a diff they replace the affected ops."""
+    all_registered: bool = False
+    profile: Literal["default", "pytorch"] = "default"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: str | None = None
+    world_size: int | None = None
+    max_samples: int | None = None
+    incorrect_only: bool = False
+    allow_composite: bool = False
+    seed: int = 0
+    fail_fast: bool = False
+    op_seconds: int = 120
+    """CPU seconds for one op, or one test, on one tree."""
+    op_memory_mib: int = 4096
+    xfails: bool = True
+    xfails_block: bool = False
+    part: tuple[int, int] = (0, 1)
+    """(i, n): check every nth op from the ith. Part 0 also runs the xfail tests."""

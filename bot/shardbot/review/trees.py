@@ -1,0 +1,132 @@
+"""A tree is a built torch with one commit's Python laid over it, in a scratch folder of symlinks."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shardbot.errors import UsageError
+from shardbot.review.cache import VALIDATOR, digest
+from shardbot.review.changes import Change, Files
+
+_LOCATE = """
+import importlib.util, json, sys
+spec = importlib.util.find_spec("torch")
+print(json.dumps([spec and spec.origin, sys.executable, [sys.prefix, sys.base_prefix, *filter(None, sys.path)]]))
+"""
+
+
+@dataclass(frozen=True)
+class Build:
+    python: str
+    torch: Path
+    folders: tuple[Path, ...]
+    """All that the interpreter imports from."""
+
+    @classmethod
+    def of(cls, python: str) -> "Build":
+        try:
+            done = subprocess.run([python, "-P", "-c", _LOCATE], capture_output=True, check=True, timeout=60)
+            origin, executable, folders = json.loads(done.stdout)
+        except (OSError, subprocess.SubprocessError, ValueError) as error:
+            raise UsageError(f"{python} is not a working Python 3.11 or later") from error
+        if origin is None:
+            raise UsageError(f"{python} has no torch installed")
+        return cls(executable, Path(origin).parent, tuple(Path(f) for f in folders if Path(f).exists()))
+
+    def key(self) -> str:
+        """Changes when the build does, in-place edits of a development build included."""
+        files = sorted([*self.torch.rglob("*.py"), *self.torch.glob("lib/libtorch*")])
+        return digest(self.python, [(str(f), (stat := f.stat()).st_size, stat.st_mtime_ns) for f in files])
+
+    def read(self, path: str) -> bytes | None:
+        file = self.torch.parent / path
+        return file.read_bytes() if path.startswith("torch/") and file.is_file() else None
+
+
+@dataclass(frozen=True)
+class Tree:
+    build: Build
+    root: Path
+    """Shaped like the repository, with `torch/` and `test/`, and first on the import path."""
+    files: Mapping[str, bytes | None]
+    """Where the tree differs from the build; None is a deleted file."""
+    build_key: str
+
+    def key(self, *prefixes: str, without: tuple[str, ...] = ()) -> str:
+        """Identifies the build and the tree's files under `prefixes`."""
+        chosen = {p: c for p, c in self.files.items() if p.startswith(prefixes) and not p.startswith(without)}
+        return digest(
+            self.build_key, {p: None if c is None else hashlib.sha256(c).hexdigest() for p, c in chosen.items()}
+        )
+
+    def read(self, path: str) -> bytes | None:
+        return self.files[path] if path in self.files else self.build.read(path)
+
+
+@contextlib.contextmanager
+def lay_out(build: Build, files: Files, *, deleted: Iterable[str] = ()) -> Iterator[Tree]:
+    """The build under `files`. The build is only ever linked to, never written."""
+    wanted: dict[str, bytes | None] = {**dict.fromkeys(deleted), **files}
+    differing = {path: content for path, content in wanted.items() if content != build.read(path)}
+    with tempfile.TemporaryDirectory(prefix="shardbot-tree-") as scratch:
+        root = Path(scratch)
+        root.chmod(0o755)
+        (root / VALIDATOR.name).symlink_to(VALIDATOR)
+        if any(path.startswith("torch/") for path in differing):
+            (root / "torch").symlink_to(build.torch)
+        for path, content in differing.items():
+            target = _make_room(root, path)
+            if content is not None:
+                target.write_bytes(content)
+        yield Tree(build, root, differing, build.key())
+
+
+def _make_room(root: Path, path: str) -> Path:
+    """Turn each linked folder above `path` into a real folder of links, and clear `path` itself."""
+    folder = root
+    for name in Path(path).parent.parts:
+        folder /= name
+        linked = folder.readlink() if folder.is_symlink() else None
+        if not folder.is_dir() or linked:
+            folder.unlink(missing_ok=True)
+            folder.mkdir()
+        for entry in linked.iterdir() if linked and linked.is_dir() else ():
+            (folder / entry.name).symlink_to(entry)
+    target = root / path
+    if target.is_dir() and not target.is_symlink():
+        shutil.rmtree(target)
+    target.unlink(missing_ok=True)
+    return target
+
+
+def move_onto_build(change: Change, build: Build) -> Change | None:
+    """The same edits made to the build's own files, for a base that does not fit it. None if they conflict."""
+    base = {path: content for path, content in change.base.items() if not path.startswith("torch/")}
+    head = {path: content for path, content in change.head.items() if not path.startswith("torch/")}
+    for path in {*change.base, *change.head} - {*base, *head}:
+        old, new, built = change.base.get(path), change.head.get(path), build.read(path)
+        if old == new:
+            continue
+        if built is not None:
+            base[path] = built
+        if new is not None:
+            merged = new if old == built else _merge(built or b"", old or b"", new)
+            if merged is None:
+                return None
+            head[path] = merged
+    return replace(change, base=base, head=head)
+
+
+def _merge(built: bytes, old: bytes, new: bytes) -> bytes | None:
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, content in {"built": built, "old": old, "new": new}.items():
+            Path(scratch, name).write_bytes(content)
+        command = ["git", "merge-file", "--stdout", "built", "old", "new"]
+        done = subprocess.run(command, cwd=scratch, capture_output=True, check=False)
+    return None if done.returncode else done.stdout

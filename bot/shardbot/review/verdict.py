@@ -1,0 +1,38 @@
+"""The verdict, as a function of what was found."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shardbot_validator.report import Report
+
+
+def decide(report: Report, *, xfails_block: bool = False) -> Report:
+    """The report with its verdict set from its findings, its unchecked ops and `undecided_because`."""
+    if report.run.command == "validate":
+        fails = any(finding.kind == "incorrect" for finding in report.findings)
+    else:
+        fails = any(finding.blocking for finding in report.findings)
+        fails |= xfails_block and any(flip.change == "new" for flip in report.xfails)
+    if fails:
+        return replace(report, verdict="fail", undecided_because=None)
+    checked = {op.required_by for op in report.ops if op.not_checked is None}
+    unchecked = {
+        op.required_by: op.not_checked for op in report.ops if op.required_by and op.required_by not in checked
+    }
+    because = report.undecided_because or "; ".join(f"{name}: {why}" for name, why in list(unchecked.items())[:5])
+    return replace(report, verdict="undecided" if because else "pass", undecided_because=because or None)
+
+
+def merge_parts(parts: Sequence[Report], *, xfails_block: bool = False) -> Report:
+    """One report from those of all the parts of a run (see `Options.part`), in order."""
+    first = parts[0]
+    merged = replace(
+        first,
+        undecided_because=next(filter(None, (part.undecided_because for part in parts)), None),
+        run=replace(first.run, seconds=max(part.run.seconds for part in parts)),
+        ops=sorted((op for part in parts for op in part.ops), key=lambda op: op.op),
+        findings=[finding for part in parts for finding in part.findings],
+        unreached_lines=sorted(set.intersection(*(set(part.unreached_lines) for part in parts))),
+        notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
+    )
+    return decide(merged, xfails_block=xfails_block)

@@ -1,0 +1,1 @@
+"""Runs inside one torch tree. Needs torch and its test helpers, and nothing of the bot."""

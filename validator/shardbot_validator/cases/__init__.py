@@ -1,0 +1,1 @@
+"""What to run: calls, their variations, placements and hostile splits."""

@@ -1,0 +1,1 @@
+"""Running cases: rank simulation, comparison, the oracle, shrinking and confirmation."""

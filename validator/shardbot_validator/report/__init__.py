@@ -1,0 +1,46 @@
+"""The versioned report. Standard library only, because both the bot and a bare torch environment import it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardbot_validator.report.rules import Finding, OpResult, SourceLine
+from shardbot_validator.report.xfails import XfailDetails, XfailFlip
+
+Verdict = Literal["pass", "fail", "undecided"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What was run, and on what."""
+
+    command: Literal["validate", "diff"]
+    base: str | None = None
+    """A commit, or the version of a built torch."""
+    head: str | None = None
+    """As `base`; None for the working tree or the installed torch."""
+    torch: str = ""
+    device: str = ""
+    """`cpu`, or the GPU's name."""
+    profile: str = "default"
+    seed: int = 0
+    seconds: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    format: Literal[1] = 1
+    verdict: Verdict
+    undecided_because: str | None = None
+    run: Run
+    ops: list[OpResult] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    unreached_lines: list[SourceLine] = field(default_factory=list)
+    """Changed lines that no case executed."""
+    uncovered_files: list[str] = field(default_factory=list)
+    """Changed files that the trees cannot reflect, such as C++."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences on how the run was made: which build, a fallback to CPU, a patch moved onto the build."""
+    xfails: list[XfailFlip] = field(default_factory=list)
+    xfails_not_checked: str | None = None
+    xfail_patch: str | None = None
+    xfail_details: XfailDetails = field(default_factory=XfailDetails)

@@ -1,0 +1,96 @@
+"""Records about sharding rules."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["correct", "incorrect", "missing", "communicates", "refuses"]
+Kind = Literal["incorrect", "missing", "refuses", "unconfirmed"]
+Novelty = Literal["new", "existing", "fixed"]
+Needs = Literal["NaN or infinity", "ties", "overflow"]
+
+
+@dataclass(frozen=True, order=True)
+class SourceLine:
+    path: str
+    """Relative to the root of PyTorch's repository."""
+    line: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counts:
+    correct: int = 0
+    """Cases that are right with no communication, leaving out all-replicated ones."""
+    incorrect: int = 0
+    """Distinct rules."""
+    missing: int = 0
+    """Distinct rules."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """The worst outcome of one choice of input placements, over all the calls of an op."""
+
+    inputs: list[str]
+    """One placement per tensor: `S(0)`, or `[S(0), P(sum)]` on a 2-D mesh."""
+    outputs: str
+    status: Status
+    base_status: Status | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpResult(Counts):
+    op: str
+    not_checked: str | None = None
+    cases: int = 0
+    unconfirmed: int = 0
+    base: Counts | None = None
+    why: str | None = None
+    """Why a diff chose this op."""
+    required_by: str | None = None
+    """The name that asked for this op, or its own name if its rule changed. Some op of each name must be checked."""
+    source: SourceLine | None = None
+    grid: list[Cell] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operand:
+    """A tensor of a counterexample, as text."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    placement: str
+    value: str
+    pieces: list[str]
+    """What each rank holds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counterexample:
+    call: str
+    """Python over the inputs' names, such as `aten.cumsum.default(a, -1)`; several statements are joined by `; `."""
+    mesh: list[int]
+    inputs: list[Operand]
+    expected: str
+    actual: str
+    actual_pieces: list[str]
+    size: int
+    """Orders counterexamples, smallest first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    id: str
+    """Short and stable across pushes. Findings with one cause share it: it groups them, and a waiver names it."""
+    op: str
+    kind: Kind
+    rule: str
+    change: Novelty | None = None
+    blocking: bool = False
+    detail: str = ""
+    """What goes wrong, as a phrase: `wrong values in output 1`, or the error of a refusal."""
+    needs: Needs | None = None
+    """What the fault needs in order to show. Such a finding never blocks."""
+    source: SourceLine | None = None
+    example: Counterexample | None = None
+    repro: str | None = None
