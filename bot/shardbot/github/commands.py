@@ -1,0 +1,143 @@
+"""Commands in comments, read as people type them."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from markdown_it import MarkdownIt
+
+from shardbot.review.options import Options
+
+MAX_COMMANDS = 5
+MAX_CHARACTERS = 1000
+MAX_OPS = 20
+_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool", "uint8")
+_DTYPES += ("int8", "int16", "int32", "int64")
+_NUMBERS = {"--world-size": range(2, 9), "--max-samples": range(1, 1001)}
+_OP = re.compile(r"[\w.:*?\[\]]{1,100}", re.ASCII)
+_QUOTING_TAG = re.compile(r"<(/?)(?:blockquote|pre|code)\b", re.IGNORECASE)
+_MARKDOWN = MarkdownIt("commonmark").disable("emphasis")  # `*sum*` is a glob and `__and__` is an op.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validate:
+    ops: tuple[str, ...] = ()
+    dtype: str | None = None
+    world_size: int | None = None
+    max_samples: int | None = None
+
+    @property
+    def reruns_gate(self) -> bool:
+        """Only the full run may replace the verdict: a narrower one could miss what blocks."""
+        return self == Validate()
+
+    def options(self, *, xfails_block: bool) -> Options:
+        return Options(
+            ops=self.ops,
+            dtype=self.dtype,
+            world_size=self.world_size,
+            max_samples=self.max_samples,
+            xfails=self.reruns_gate,
+            xfails_block=xfails_block,
+        )
+
+
+@dataclass(frozen=True)
+class Waive:
+    finding: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Help:
+    pass
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """Something addressed to the bot that it cannot follow. `word` is the commenter's text; the rest is ours."""
+
+    problem: str
+    word: str | None = None
+    suggestion: str | None = None
+
+
+Command = Validate | Waive | Help | Mistake
+
+
+def find_commands(comment: str, *, name: str) -> list[str]:
+    """What follows `@name` on each line that starts with it, outside quotes and code."""
+    if f"@{name}".lower() not in comment.lower():
+        return []
+    addressed = re.compile(rf"\s*@{re.escape(name)}(?:\[bot\])?[:,]?(?:\s+(.*))?", re.IGNORECASE)
+    found = filter(None, map(addressed.fullmatch, _spoken_lines(comment)))
+    return list(dict.fromkeys(" ".join((match[1] or "").split())[:MAX_CHARACTERS] for match in found))[:MAX_COMMANDS]
+
+
+def _spoken_lines(comment: str) -> Iterator[str]:
+    quoted = 0
+    for block in _MARKDOWN.parse(comment.lstrip("\ufeff")):
+        if block.type.startswith("blockquote"):
+            quoted += block.nesting
+        line = "" if quoted <= 0 else ">"
+        for token in block.children or [block]:
+            if token.type in ("html_block", "html_inline"):
+                quoted += sum(-1 if closing else 1 for closing in _QUOTING_TAG.findall(token.content))
+                quoted = max(quoted, 0)
+                line += f"`{token.content}`"
+            elif token.type in ("softbreak", "hardbreak"):
+                yield line
+                line = "" if quoted <= 0 else ">"
+            else:
+                line += token.content if token.type == "text" else f"`{token.content}`"
+        yield line
+
+
+def parse_command(line: str) -> Command:
+    """One result of `find_commands`."""
+    verb, _, rest = line.partition(" ")
+    match verb.strip("`.!?:").lower():
+        case "validate":
+            return _parse_validate(rest)
+        case "waive":
+            finding, _, reason = rest.partition(" ")
+            if not (reason := reason.strip(" -–—:")):
+                return Mistake("A waiver needs a finding's ID and a reason")
+            return Waive(finding.strip("`,:.").lower(), reason)
+        case "help" | "--help" | "-h" | "":
+            return Help()
+    return Mistake("There is no command", verb, suggest(verb, ("validate", "waive", "help")))
+
+
+def _parse_validate(arguments: str) -> Validate | Mistake:
+    dashed = re.sub("[–—]", "--", arguments)  # Phones turn two hyphens into a dash.
+    words = iter(re.sub(r"[,=`'\"“”‘’]", " ", dashed).rstrip(".! ").split())  # noqa: RUF001
+    ops, flags = [], dict[str, Any]()
+    for word in words:
+        flag = word.lower().replace("_", "-")
+        if flag == "--dtype":
+            dtype = flags["dtype"] = next(words, "").lower().removeprefix("torch.")
+            if dtype not in _DTYPES:
+                return Mistake("There is no dtype", dtype or None, suggest(dtype, _DTYPES))
+        elif allowed := _NUMBERS.get(flag):
+            value = next(words, "")
+            if value not in map(str, allowed):
+                return Mistake(f"`{flag}` takes a number from {allowed[0]} to {allowed[-1]}")
+            flags[flag[2:].replace("-", "_")] = int(value)
+        elif flag == "--op":
+            continue
+        elif word.startswith("-"):
+            return Mistake("There is no option", word, suggest(word, ("--dtype", *_NUMBERS)))
+        elif _OP.fullmatch(word):
+            ops.append(word)
+        else:
+            return Mistake("No op has a name like", word)
+    if len(set(ops)) > MAX_OPS:
+        return Mistake(f"A command takes at most {MAX_OPS} names; a glob counts as one")
+    return Validate(ops=tuple(dict.fromkeys(ops)), **flags)
+
+
+def suggest(word: str, known: Collection[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower(), known, n=1)), None)

@@ -1,0 +1,226 @@
+"""The service's settings, from a TOML file and the environment, read as people write them."""
+
+import codecs
+import difflib
+import os
+import re
+import textwrap
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import platformdirs
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError, field_validator
+
+from shardbot.errors import UsageError
+
+PREFIX = "SHARDBOT_"
+DEFAULT_FILE = Path("shardbot.toml")
+_PATHS = ("private_key_file", "state_dir")
+_PEM = re.compile(r"-----BEGIN ([A-Z ]*PRIVATE KEY)-----(.*?)-----END \1-----", re.DOTALL)
+
+_AnyCase = BeforeValidator(lambda value: value.lower().replace("-", "_") if isinstance(value, str) else value)
+_Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    format: Literal[1] = 1
+
+    app_id: int | None = Field(default=None, gt=0)
+    private_key_file: Path | None = None
+    private_key: SecretStr | None = None
+    webhook_secret: SecretStr | None = None
+    github_url: str = "https://api.github.com"
+    repositories: tuple[str, ...] = ("pytorch/pytorch",)
+    name: str = Field(default="shardbot", pattern=r"^[A-Za-z0-9][\w-]{0,38}$")
+
+    mode: Annotated[Literal["advisory", "blocking"], _AnyCase] = "advisory"
+    undecided: Annotated[Literal["neutral", "action_required"], _AnyCase] = "neutral"
+    xfails_block: bool = False
+    outsiders: Annotated[Literal["wait", "run"], _AnyCase] = "wait"
+    commands_per_hour: int = Field(default=30, gt=0)
+
+    host: str = "127.0.0.1"
+    port: int = Field(default=8080, ge=0, le=65535)
+    public_url: str | None = None
+    database_url: SecretStr | None = None
+    state_dir: Path = Field(default_factory=lambda: platformdirs.user_state_path("shardbot"))
+
+    sandbox: bool = True
+    device: Annotated[str, _AnyCase] = "auto"
+    cpu_fallback: bool = False
+    run_timeout_seconds: _Seconds = 7200
+    worker_timeout_seconds: _Seconds = 60
+    sweep_seconds: _Seconds = 300
+
+    @field_validator("github_url", "public_url")
+    @classmethod
+    def _web_address(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("it must start with https:// or http://, and name a host")
+        return "https://api.github.com" if parts.hostname == "github.com" else url.rstrip("/")
+
+    @field_validator("repositories", mode="before")
+    @classmethod
+    def _repository_names(cls, given: Any) -> Any:
+        listed = given if isinstance(given, list | tuple) else [given]
+        words = [word for item in listed for word in re.findall(r"""[^\s,;\[\]"']+""", str(item))]
+        names = [re.sub(r"^https?://[^/]+/", "", word).strip("/").removesuffix(".git").lower() for word in words]
+        for name in names:
+            if not re.fullmatch(r"[\w-]+/[\w.-]+", name, re.ASCII):
+                raise ValueError(f"{name!r} is not of the form owner/name")
+        return tuple(dict.fromkeys(names))
+
+    @field_validator("database_url")
+    @classmethod
+    def _known_database(cls, url: SecretStr) -> SecretStr:
+        named = re.sub(r"^postgres(ql)?(\+\w+)?://", "postgresql+psycopg://", url.get_secret_value())
+        if not named.startswith(("postgresql+psycopg://", "sqlite:///")):
+            raise ValueError("it must start with postgresql:// or sqlite:///")
+        return SecretStr(named)
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+            raise ValueError("it must be auto, cpu, cuda or cuda:N")
+        return device
+
+    def database(self) -> str:
+        """The database's URL, for SQLAlchemy."""
+        return self.database_url.get_secret_value() if self.database_url else f"sqlite:///{self.state_dir}/jobs.sqlite"
+
+    def app(self) -> tuple[int, str]:
+        """The App's ID and its private key."""
+        if self.app_id is None:
+            raise _missing("app_id")
+        if self.private_key_file:
+            text, source = _read_text(self.private_key_file), str(self.private_key_file)
+        elif self.private_key:
+            text, source = self.private_key.get_secret_value(), "private_key"
+        else:
+            raise _missing("private_key_file")
+        return self.app_id, _private_key(text, source)
+
+    def secret(self) -> str:
+        if self.webhook_secret is None:
+            raise _missing("webhook_secret")
+        return self.webhook_secret.get_secret_value()
+
+
+def load_settings(file: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
+    """The environment over `file`, which defaults to `$SHARDBOT_CONFIG`, else to ./shardbot.toml if it exists."""
+    if file is None and (named := _unquoted(environ.get(f"{PREFIX}CONFIG", ""))):
+        file = Path(named)
+    if file is None and DEFAULT_FILE.exists():
+        file = DEFAULT_FILE
+    values = _with_paths_from(file.parent, _read_file(file)) if file else {}
+    for name, value in _with_paths_from(Path(), _read_environment(environ)).items():
+        table = values.get(name)
+        values[name] = table | value if isinstance(table, dict) and isinstance(value, dict) else value
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]  # Its message alone: the value could be a secret.
+        name = ".".join(map(str, first["loc"]))
+        if first["type"] == "extra_forbidden":
+            raise _unknown(name, _names()) from None
+        raise UsageError(f"the setting {name} is wrong: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+def _names(model: type[BaseModel] = Settings) -> list[str]:
+    """Every setting, as `name` or `table.name`."""
+    names = []
+    for name, field in model.model_fields.items():
+        table = field.annotation
+        is_table = isinstance(table, type) and issubclass(table, BaseModel)
+        names += [f"{name}.{inner}" for inner in _names(table)] if table and is_table else [name]
+    return names
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    try:
+        return _tidied(tomllib.loads(_read_text(file)))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{file} is not valid TOML: {error}; text needs straight quotes around it") from None
+
+
+def _tidied(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys as the model spells them, and text without the space around it. An empty value is no value."""
+    tidy = {}
+    for key, value in table.items():
+        value = _tidied(value) if isinstance(value, dict) else value.strip() if isinstance(value, str) else value
+        if value != "":
+            tidy[key.lower().replace("-", "_").removeprefix(PREFIX.lower())] = value
+    return tidy
+
+
+def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
+    known = {PREFIX + name.upper().replace(".", "_"): name for name in _names()}
+    values: dict[str, Any] = {}
+    for variable, value in environ.items():
+        if variable in known:
+            table, _, name = known[variable].rpartition(".")
+            (values.setdefault(table, {}) if table else values)[name] = _unquoted(value)
+        # Only a near miss is an error: other programs, Kubernetes among them, also set variables with our prefix.
+        elif variable.startswith(PREFIX) and _nearest(variable, known, cutoff=0.8):
+            raise _unknown(variable, known)
+    return _tidied(values)
+
+
+def _unquoted(value: str) -> str:
+    """Docker's `--env-file` keeps the quotes that a shell would remove."""
+    value = value.strip()
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'" else value
+
+
+def _with_paths_from(folder: Path, values: dict[str, Any]) -> dict[str, Any]:
+    paths = {name: value for name in _PATHS if isinstance(value := values.get(name), str)}
+    return values | {name: (folder / Path(path).expanduser()).absolute() for name, path in paths.items()}
+
+
+def _read_text(file: Path) -> str:
+    try:
+        content = file.read_bytes()
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return re.sub(r"\r+\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig")).rstrip("\x1a")
+    except OSError as error:
+        shown = "the private key's file (for the key itself, set private_key)" if "BEGIN" in str(file) else file
+        raise UsageError(f"cannot read {shown}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{file} is not UTF-8 text") from None
+
+
+def _private_key(text: str, source: str) -> str:
+    """The key in PEM, though its line breaks may have become `\\n`, spaces or nothing."""
+    kind, body = match.groups() if (match := _PEM.search(text)) else ("", "")
+    lines = textwrap.fill(re.sub(r"\\+[rn]|\s", "", body), 64)
+    pem = f"-----BEGIN {kind}-----\n{lines}\n-----END {kind}-----\n"
+    try:
+        if isinstance(load_pem_private_key(pem.encode(), password=None), RSAPrivateKey):
+            return pem
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        pass
+    raise UsageError(f"{source} does not hold an RSA private key: use the whole .pem file that GitHub gave you")
+
+
+def _nearest(name: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:
+    bare = {candidate.removeprefix(PREFIX): candidate for candidate in known}
+    return next((bare[near] for near in difflib.get_close_matches(name.removeprefix(PREFIX), bare, 1, cutoff)), None)
+
+
+def _unknown(name: str, known: Iterable[str]) -> UsageError:
+    nearest = _nearest(name, known)
+    return UsageError(f"there is no setting {name}" + (f": did you mean {nearest}?" if nearest else ""))
+
+
+def _missing(name: str) -> UsageError:
+    return UsageError(f"the setting {name} is missing: put it in the settings file, or set {PREFIX}{name.upper()}")

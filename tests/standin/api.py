@@ -1,0 +1,227 @@
+"""The REST API, with GitHub's paging and limits. A reply holds only the fields that the stand-in models."""
+
+import uuid
+
+from aiohttp import web
+
+from tests.standin.state import now, user
+
+GITHUB = web.AppKey("github", object)
+LOGIN = web.RequestKey("login", str)
+REPO = "/repos/{owner}/{repo}"
+routes = web.RouteTableDef()
+
+
+def needs(access):
+    """`app` for the App's own signed token, or a permission such as `checks:write`. Without this, anyone may call."""
+
+    def mark(handler):
+        handler.needs = access
+        return handler
+
+    return mark
+
+
+def refusal(status, message, headers=None):
+    return web.json_response({"message": message}, status=status, headers=headers)
+
+
+def _found(value):
+    if value is None:
+        raise web.HTTPNotFound
+    return value
+
+
+def _by_id(request, table):
+    return _found(table.get(int(request.match_info["id"])))
+
+
+def _page(request, items):
+    size = min(int(request.query.get("per_page", 30)), 100)
+    start = (int(request.query.get("page", 1)) - 1) * size
+    return list(items)[start : start + size]
+
+
+@routes.get("/app")
+@needs("app")
+async def get_app(request):
+    github = request.app[GITHUB]
+    about = {"id": github.app_id, "slug": github.slug, "name": github.slug}
+    return web.json_response(about | {"permissions": github.app_permissions, "events": github.app_events})
+
+
+@routes.get(REPO + "/installation")
+@needs("app")
+async def get_installation(request):
+    github = request.app[GITHUB]
+    return web.json_response({"id": 1, "permissions": github.app_permissions, "events": github.app_events})
+
+
+@routes.post("/app/installations/{id}/access_tokens")
+@needs("app")
+async def create_token(request):
+    github = request.app[GITHUB]
+    asked = (await request.json() if request.body_exists else {}).get("permissions", github.app_permissions)
+    if any(github.app_permissions.get(name) not in (level, "write") for name, level in asked.items()):
+        return refusal(422, "The permissions requested are not granted to this installation.")
+    token = github.issue_token(f"{github.slug}[bot]", asked, token=f"ghs_{uuid.uuid4().hex}")
+    return web.json_response({"token": token, "expires_at": now(hours=1), "permissions": asked}, status=201)
+
+
+@routes.get(REPO)
+@needs("metadata:read")
+async def get_repository(request):
+    return web.json_response(request.app[GITHUB].about())
+
+
+@routes.get(REPO + "/collaborators/{login}/permission")
+@needs("metadata:read")
+async def get_permission(request):
+    login = request.match_info["login"]
+    role = request.app[GITHUB].permissions.get(login, "read")
+    permission = {"maintain": "write", "triage": "read"}.get(role, role)
+    return web.json_response({"permission": permission, "role_name": role, "user": user(login)})
+
+
+@routes.get(REPO + "/pulls")
+@needs("pull_requests:read")
+async def list_pulls(request):
+    state = request.query.get("state", "open")
+    pulls = [pull for pull in list(request.app[GITHUB].pulls.values()) if state in ("all", pull["state"])]
+    order = "updated_at" if request.query.get("sort") == "updated" else "number"
+    pulls.sort(key=lambda pull: pull[order], reverse=request.query.get("direction", "desc") == "desc")
+    return web.json_response(_page(request, pulls))
+
+
+@routes.get(REPO + "/pulls/{id}")
+@needs("pull_requests:read")
+async def get_pull(request):
+    return web.json_response(_by_id(request, request.app[GITHUB].pulls))
+
+
+@routes.get(REPO + "/compare/{commits:.+}")
+@needs("contents:read")
+async def compare(request):
+    github = request.app[GITHUB]
+    base, head = request.match_info["commits"].split("...")
+    merge_base = _found(github.git("merge-base", base, head))
+    files = []
+    for line in github.git("diff", "--name-status", "-M", merge_base, head).splitlines():
+        letter, *names = line.split("\t")
+        status = {"A": "added", "D": "removed", "R": "renamed"}.get(letter[0], "modified")
+        files.append({"filename": names[-1], "status": status} | ({"previous_filename": names[0]} if names[1:] else {}))
+    return web.json_response({"merge_base_commit": {"sha": merge_base}, "files": files[:300]})
+
+
+@routes.get(REPO + "/git/matching-refs/{prefix:.+}")
+@needs("contents:read")
+async def list_refs(request):
+    listed = request.app[GITHUB].git("for-each-ref", "--format=%(refname) %(objectname)", "refs/heads").splitlines()
+    refs = [{"ref": ref, "object": {"sha": sha}} for ref, sha in map(str.split, listed)]
+    return web.json_response([ref for ref in refs if ref["ref"].startswith(f"refs/{request.match_info['prefix']}")])
+
+
+@routes.get(REPO + "/issues/comments")
+@needs("issues:read")
+async def list_all_comments(request):
+    comments = list(request.app[GITHUB].comments.values())
+    return web.json_response(_page(request, (c for c in comments if c["updated_at"] >= request.query.get("since", ""))))
+
+
+@routes.get(REPO + r"/issues/{id:\d+}/comments")
+@needs("pull_requests:read")
+async def list_comments(request):
+    return web.json_response(_page(request, request.app[GITHUB].comments_on(request.match_info["id"])))
+
+
+@routes.post(REPO + r"/issues/{id:\d+}/comments")
+@needs("pull_requests:write")
+async def create_comment(request):
+    github, body = request.app[GITHUB], (await request.json())["body"]
+    number = _by_id(request, github.pulls)["number"]
+    if number in github.locked:
+        return refusal(403, "Unable to create comment because issue is locked.")
+    if len(body) > 65536:
+        return refusal(422, "Body is too long (maximum is 65536 characters)")
+    return web.json_response(github.comments[github.comment(number, body, by=request[LOGIN])], status=201)
+
+
+@routes.patch(REPO + "/issues/comments/{id}")
+@needs("pull_requests:write")
+async def edit_comment(request):
+    comment, body = _by_id(request, request.app[GITHUB].comments), (await request.json())["body"]
+    if len(body) > 65536:
+        return refusal(422, "Body is too long (maximum is 65536 characters)")
+    comment.update(body=body, updated_at=now())
+    return web.json_response(comment)
+
+
+@routes.delete(REPO + "/issues/comments/{id}")
+@needs("pull_requests:write")
+async def delete_comment(request):
+    comments = request.app[GITHUB].comments
+    del comments[_by_id(request, comments)["id"]]
+    return web.Response(status=204)
+
+
+@routes.post(REPO + "/issues/comments/{id}/reactions")
+@needs("pull_requests:write")
+async def react(request):
+    github, content = request.app[GITHUB], (await request.json())["content"]
+    reactions = github.reactions.setdefault(_by_id(request, github.comments)["id"], set())
+    status = 200 if content in reactions else 201
+    reactions.add(content)
+    return web.json_response({"id": next(github.ids), "content": content}, status=status)
+
+
+def _shown(run):
+    return {name: value for name, value in run.items() if name not in ("annotations", "history")}
+
+
+def _write_check(run, fields, *, status):
+    output = dict(fields.pop("output", {}))
+    if len(output.get("summary", "").encode()) > 65535:
+        return refusal(422, "summary exceeds a maximum bytesize of 65535")
+    run["annotations"] += output.pop("annotations", [])
+    concluded = {"status": "completed"} if fields.get("conclusion") else {"conclusion": None}
+    output = run["output"] | output | {"annotations_count": len(run["annotations"])}
+    run.update(fields | concluded | {"output": output})
+    run["history"].append(run["conclusion"])
+    return web.json_response(_shown(run), status=status)
+
+
+@routes.post(REPO + "/check-runs")
+@needs("checks:write")
+async def create_check(request):
+    github, fields = request.app[GITHUB], await request.json()
+    if github.git("cat-file", "-t", fields["head_sha"]) != "commit":
+        return refusal(422, f"No commit found for SHA: {fields['head_sha']}")
+    app = {"slug": request[LOGIN].removesuffix("[bot]")}
+    run = {"id": next(github.ids), "status": "queued", "app": app, "output": {}, "annotations": [], "history": []}
+    response = _write_check(run, fields, status=201)
+    if response.status == 201:
+        github.check_runs[run["id"]] = run
+    return response
+
+
+@routes.patch(REPO + "/check-runs/{id}")
+@needs("checks:write")
+async def update_check(request):
+    run = _by_id(request, request.app[GITHUB].check_runs)
+    if f"{run['app']['slug']}[bot]" != request[LOGIN]:
+        return refusal(403, "Invalid app_id: a check run can only be modified by the App that created it.")
+    return _write_check(run, await request.json(), status=200)
+
+
+@routes.get(REPO + "/check-runs/{id}/annotations")
+@needs("checks:read")
+async def list_annotations(request):
+    return web.json_response(_page(request, _by_id(request, request.app[GITHUB].check_runs)["annotations"]))
+
+
+@routes.get(REPO + "/commits/{sha}/check-runs")
+@needs("checks:read")
+async def list_checks(request):
+    runs = request.app[GITHUB].checks_on(request.match_info["sha"])
+    runs = [_shown(run) for run in runs if request.query.get("check_name", run["name"]) == run["name"]]
+    return web.json_response({"total_count": len(runs), "check_runs": _page(request, runs)})
