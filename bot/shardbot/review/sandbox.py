@@ -48,6 +48,7 @@ class Sandbox:
     ) -> Iterator[subprocess.Popen[bytes]]:
         program = [Path(command[0])] if Path(command[0]).is_absolute() else []
         visible = [*readable, *self.readable, *program, *map(Path, _NETWORK_FILES if self.network else ())]
+        scratch_mib = min(self.limits.disk_mib, self.limits.memory_mib // 4)  # Scratch folders are memory too.
         with os.fdopen(os.memfd_create("hosts"), "w+b", buffering=0) as hosts:
             hosts.write(_HOSTS)
             hosts.seek(0)
@@ -55,7 +56,7 @@ class Sandbox:
                 shutil.which("bwrap") or "bwrap",
                 *_ISOLATION,
                 *(["--share-net"] if self.network else ["--ro-bind-data", str(hosts.fileno()), "/etc/hosts"]),
-                *mount_arguments(visible, self.hidden, self.writable, self.gpu, self.limits.disk_mib << 20),
+                *mount_arguments(visible, self.hidden, self.writable, self.gpu, scratch_mib << 20),
                 *("--chdir", str(self.writable.resolve()) if self.writable else "/tmp"),
                 *(word for name, value in {**_ENV, **env}.items() for word in ("--setenv", name, value)),
                 # Should the machine run out of memory between two looks of the watchdog, the kernel kills these first.

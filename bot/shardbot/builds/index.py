@@ -1,0 +1,97 @@
+"""The wheels of torch on a package index, and the commit that each was built from."""
+
+import re
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from datetime import date
+from html.parser import HTMLParser
+from urllib.parse import unquote, urljoin, urlsplit
+
+import remotezip
+import requests
+from packaging.tags import sys_tags
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+
+VERSION_FILE = "torch/version.py"
+_TIMEOUT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Wheel:
+    version: Version
+    url: str
+
+    @property
+    def day(self) -> date | None:
+        """A nightly's version ends in its date, as `2.14.0.dev20261201` does."""
+        try:
+            return date.fromisoformat(str(self.version.dev))
+        except ValueError:
+            return None
+
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        attributes = dict(attrs)
+        if tag == "a" and "data-yanked" not in attributes:
+            self.found.append(attributes.get("href") or "")
+
+
+def list_wheels(index_url: str) -> list[Wheel]:
+    """One wheel for each version that this Python can install, newest first."""
+    try:
+        page = requests.get(f"{index_url}/torch/", headers={"Accept": "text/html"}, timeout=_TIMEOUT_SECONDS)
+        if page.status_code == 404:
+            return []
+        page.raise_for_status()
+    except requests.RequestException as error:
+        raise _unreachable(error) from None
+    links = _Links()
+    links.feed(page.text)
+    supported = set(sys_tags())
+    wheels = {}
+    for link in links.found:
+        try:
+            name, version, _, tags = parse_wheel_filename(unquote(urlsplit(link).path.rpartition("/")[2]))
+        except InvalidWheelFilename:
+            continue
+        if name == "torch" and tags & supported:
+            wheels[version] = Wheel(version, urljoin(page.url, link))
+    return [wheels[version] for version in sorted(wheels, reverse=True)]
+
+
+def built_from(wheel: Wheel) -> str | None:
+    """The wheel's `git_version`. Where the index serves ranges, this costs a megabyte or two of the download."""
+    try:
+        try:
+            with remotezip.RemoteZip(wheel.url, timeout=_TIMEOUT_SECONDS, support_suffix_range=False) as archive:
+                return git_version(archive.read(VERSION_FILE))
+        except (remotezip.RangeNotSupported, remotezip.RemoteZipError):
+            with requests.get(wheel.url, stream=True, timeout=_TIMEOUT_SECONDS) as reply:
+                if reply.status_code in (403, 404):  # Old nightlies are deleted before they are unlisted.
+                    return None
+                reply.raise_for_status()
+                with tempfile.TemporaryFile() as file:
+                    file.writelines(reply.iter_content(1 << 20))
+                    return git_version(zipfile.ZipFile(file).read(VERSION_FILE))
+    except (KeyError, zipfile.BadZipFile):
+        return None
+    except requests.RequestException as error:
+        raise _unreachable(error) from None
+
+
+def git_version(version_file: bytes) -> str | None:
+    match = re.search(rb"""^git_version\b[^=]*= *['"]([0-9a-f]{40,64})['"]""", version_file, re.MULTILINE)
+    return match[1].decode() if match else None
+
+
+def _unreachable(error: requests.RequestException) -> OSError:
+    """Without the address, which may hold a password: this message can end up in a comment."""
+    cause = type(error).__name__ if error.response is None else f"status {error.response.status_code}"
+    return OSError(f"the package index did not answer ({cause})")
