@@ -1,0 +1,125 @@
+"""The xfail stage of a diff: choose tests, run them, compare with the base, and patch."""
+
+import contextlib
+import difflib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from shardbot.review.changes import DTENSOR, OPINFO
+from shardbot.review.engine import TaskFailed
+from shardbot.review.host import Host
+from shardbot.review.options import Options
+from shardbot.review.trees import Tree
+from shardbot.review.xfails.choice import Choice, Reach, choose, choose_scouts
+from shardbot.review.xfails.gates import learn_gates
+from shardbot.review.xfails.lists import ListedFile, Unreadable, read_lists
+from shardbot.review.xfails.outcome import XfailOutcome
+from shardbot.review.xfails.repair import repair
+from shardbot.review.xfails.suite import Index, Listing, Suite, in_parallel
+from shardbot.review.xfails.trials import Trials
+
+
+def compare_xfails(base: Tree, head: Tree, affected: Mapping[str, str], options: Options, host: Host) -> XfailOutcome:
+    """`affected` says why each overload is affected, and under `*` why any may be."""
+    changed = sorted(path for path in {*base.files, *head.files} if base.read(path) != head.read(path))
+
+    def check(path: str, outcome: XfailOutcome) -> None:
+        new, old = read_lists(head.read, path), None
+        with contextlib.suppress(Unreadable):
+            old = read_lists(base.read, path)
+        used = [
+            other
+            for other in changed
+            if other.startswith("torch/") or other in new.imported
+            if other not in new.sources and not other.startswith(DTENSOR)
+        ]
+        if old and old.syntax == new.syntax and not affected and not used:
+            return
+        broad = [other for other in used if not other.startswith(OPINFO)]
+        if old and old.harness != new.harness:
+            broad.append(f"the code of {path}")
+        reasons = {"*": f"{broad[0]} changed", **affected} if broad else affected
+        with contextlib.ExitStack() as stack:
+            on_head = stack.enter_context(Suite.open(head, new, options, host, trusted=False))
+            on_base = old and stack.enter_context(Suite.open(base, old, options, host, trusted=True))
+            _compare(on_head, on_base, reasons, outcome)
+
+    return XfailOutcome.of_each_file(head, check)
+
+
+def _compare(head: Suite, base: Suite | None, affected: Mapping[str, str], outcome: XfailOutcome) -> None:
+    head.host.progress("Loading xfail tests", 0, 1)
+    head_fault, base_fault = in_parallel(_fault_in_loading, (head, base), head.host.jobs)
+    if head_fault:
+        raise head_fault
+    if base_fault:
+        outcome.warnings.append(
+            f"{head.file.path} does not load on the base, so every flip counts as new: {base_fault}"
+        )
+        base = None
+    listing = head.listing()
+    outcome.warnings += entries_naming_no_op(head.file, base and base.file, listing)
+
+    trials = Trials(head, base)
+    trials.run(_choose(head, base, affected))
+    ops = {trial.flip.op for trial in trials.done.values() if trial.flip and trial.flip.change == "new"}
+    # One entry gates several classes, so the patch needs the outcome of each test that it could switch on or off.
+    siblings = listing.tests_of(ops).items()
+    trials.run([Choice(name, "another test of its op flips") for name, test in siblings if test.mark != "skip"])
+    trials.add_to(outcome)
+
+    flips = {name: trial.flip for name, trial in trials.done.items() if trial.flip}
+    outcome.warnings += [
+        f"No patch for {flip.test}: it takes no OpInfo, so no list marks it."
+        for flip in flips.values()
+        if flip.change == "new" and not flip.op
+    ]
+    try:
+        if ops := ops - {""}:
+            gates = learn_gates(head, ops)
+            flips = {name: replace(f, entries=gates.entries_marking(listing.tests[name])) for name, f in flips.items()}
+            repair(head, gates, ops, trials.done, outcome)
+    except TaskFailed as error:
+        outcome.warnings.append(f"No patch: the lists of {head.file.path} have a form that cannot be edited: {error}")
+    outcome.flips += flips.values()
+
+
+def _fault_in_loading(suite: Suite | None) -> TaskFailed | None:
+    try:
+        if suite and not suite.listing().tests:
+            return TaskFailed("it defines no tests")
+    except TaskFailed as error:
+        return error
+    return None
+
+
+def _choose(head: Suite, base: Suite | None, affected: Mapping[str, str]) -> list[Choice]:
+    listing = head.listing()
+    reach, changed_opinfos = Reach(Index(), ()), set()
+    if base and (affected or base.index_key != head.index_key):
+        index = earlier = base.index()
+        if base.index_key != head.index_key:
+            index = head.index()
+            changed_opinfos = {op for op, calls in index.opinfos.items() if calls != earlier.opinfos.get(op)}
+        names = choose_scouts(base.listing(), earlier) if affected else []
+        runs = zip(
+            (base.listing().tests[name] for name in names), in_parallel(base.run, names, base.host.jobs), strict=True
+        )
+        scouts = {test.family: (test.op, run) for test, run in runs if test.op in index.opinfos}
+        reach = Reach(index, listing.ops_with_strategy, scouts)
+    before = base.listing() if base else Listing(tests={})
+    return choose(listing, before, reach, affected, changed_opinfos=changed_opinfos, seed=head.options.seed)
+
+
+def entries_naming_no_op(new: ListedFile, old: ListedFile | None, listing: Listing) -> Iterator[str]:
+    """A warning for each added entry that PyTorch would silently ignore."""
+    known = listing.opinfos | {test.op for test in listing.tests.values()}
+    there_before = {(found.name, entry.op) for found in (old.lists if old else ()) for entry in found.entries}
+    for found in new.lists:
+        for entry in found.entries:
+            if entry.op not in known and (found.name, entry.op) not in there_before:
+                close = difflib.get_close_matches(entry.op, sorted(known), n=1)
+                yield (
+                    f"The new entry {entry.op} in {found.name} (line {entry.node.lineno}) names no op, "
+                    f"so it has no effect.{f' Did you mean {close[0]}?' if close else ''}"
+                )

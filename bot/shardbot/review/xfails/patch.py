@@ -1,0 +1,70 @@
+"""The smallest edit to the lists that makes an op's marks agree with its tests."""
+
+import difflib
+import io
+import itertools
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardbot.errors import UsageError
+from shardbot.review.xfails.gates import Gates
+from shardbot.review.xfails.lists import MarkList
+
+MOST_LISTS_PER_OP = 5
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The mark that one test should have."""
+
+    family: str
+    xfail: bool
+    required: bool = True
+
+
+def smallest_edit(
+    op: str, wanted: Mapping[str, Wanted], gates: Gates, editable: Sequence[MarkList], test_file: str
+) -> frozenset[MarkList] | None:
+    """The lists that `op` must leave or join, or None if no edit gives every required mark."""
+    holding = gates.holding(op)
+
+    def unmet(toggled: frozenset[MarkList]) -> list[Wanted]:
+        after = holding ^ toggled
+        return [
+            want
+            for name, want in wanted.items()
+            if want.xfail != (name in gates.marked_elsewhere or any(gates.marks(want.family, f, after) for f in after))
+        ]
+
+    def cost(toggled: frozenset[MarkList]) -> tuple[int, ...]:
+        joined = toggled - holding
+        return (
+            len(unmet(toggled)),
+            sum(found.path != test_file for found in toggled),  # Other test files read those lists too.
+            len(toggled),
+            sum({entry.mark for entry in found.entries} == {"skip"} for found in joined),
+            len(joined),
+            sum(map(gates.breadth, joined)),
+        )
+
+    sizes = range(1, MOST_LISTS_PER_OP + 1)
+    edits = (frozenset(lists) for size in sizes for lists in itertools.combinations(editable, size))
+    return min((edit for edit in edits if not any(want.required for want in unmet(edit))), key=cost, default=None)
+
+
+def unified_diff(path: str, old: str, new: str) -> str:
+    before, after = (io.StringIO(text, newline="\n").readlines() for text in (old, new))
+    lines = difflib.unified_diff(before, after, f"a/{path}", f"b/{path}")
+    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+
+
+def apply_patch(repo: Path, patch: str) -> None:
+    """Apply `patch` to the working tree that holds `repo`: all of it, or none."""
+    up = subprocess.run(["git", "-C", repo, "rev-parse", "--show-cdup"], capture_output=True, text=True, check=False)
+    command = ["git", "-C", str(repo / up.stdout.strip()), "apply"]
+    done = subprocess.run(command, input=patch.encode(), capture_output=True, check=False)
+    if done.returncode:
+        reason = " ".join(done.stderr.decode(errors="replace").split())
+        raise UsageError(f"the xfail patch does not apply to the working tree, which is unchanged: {reason}")

@@ -1,0 +1,66 @@
+"""Turns the outcomes of tests into a patch, and checks it on the tests that the patched file generates."""
+
+from collections.abc import Collection, Mapping
+
+from shardbot.review.xfails.editing import Op, editable_lists, with_toggled
+from shardbot.review.xfails.gates import Gates
+from shardbot.review.xfails.lists import MarkList, full_name
+from shardbot.review.xfails.outcome import XfailOutcome
+from shardbot.review.xfails.patch import Wanted, smallest_edit
+from shardbot.review.xfails.suite import GeneratedTest, Suite
+from shardbot.review.xfails.trials import Trial
+
+
+def wanted_marks(tests: Mapping[str, GeneratedTest], trials: Mapping[str, Trial]) -> dict[str, Wanted]:
+    """A skipped or flaky test, or one that was already at odds with its mark, may have either."""
+    wanted = {}
+    for name, test in tests.items():
+        if (trial := trials.get(name)) is None:
+            continue
+        if trial.outcome.status == "unfinished":  # Tests fail early, so one that is still going has no need of a mark.
+            wanted[name] = Wanted(test.family, xfail=False, required=False)
+        elif not (trial.unsettled or trial.outcome.status == "skipped" or (trial.flip and trial.flip.change != "new")):
+            wanted[name] = Wanted(test.family, xfail=trial.outcome.status == "failed")
+    return wanted
+
+
+def repair(suite: Suite, gates: Gates, ops: Collection[str], trials: Mapping[str, Trial], into: XfailOutcome) -> None:
+    """Patch the lists for `ops`, and say why for each that cannot be."""
+    file, editable = suite.file, editable_lists(suite.file)
+    tests = {op: suite.listing().tests_of([op]) for op in sorted(ops)}
+    wanted = {op: wanted_marks(tests[op], trials) for op in tests}
+    edits: dict[Op, frozenset[MarkList]] = {}
+    for op, own in tests.items():
+        if any(test.mark != "skip" and name not in trials for name, test in own.items()):
+            into.warnings.append(f"No patch for {op}: some of its tests did not fit in the time allowed.")
+        elif edit := smallest_edit(op, wanted[op], gates, editable, file.path):
+            edits |= {(test.name, test.variant): edit for test in own.values()}
+        elif any(name in gates.marked_elsewhere and not want.xfail for name, want in wanted[op].items()):
+            into.warnings.append(f"No patch for {op}: its mark is not a plain list entry. Look at its OpInfo.")
+        else:
+            into.warnings.append(f"No patch for {op}: no edit to lists of one entry a line gives the marks it needs.")
+    if not edits:
+        return
+    marks = suite.marks_with(with_toggled(file, edits), ops)
+    for key in list(edits):
+        op = full_name(*key)
+        if any(
+            want.required and marks.get(name, "gone") != ("xfail" if want.xfail else None)
+            for name, want in wanted[op].items()
+        ):
+            into.warnings.append(f"No patch for {op}: editing its entries did not have the expected effect.")
+            del edits[key]
+            continue
+        into.warnings += [
+            f"The patch also changes the mark of {suite.label(name)}, whose outcome is not known."
+            for name, test in tests[op].items()
+            if marks.get(name) != test.mark and name in trials and trials[name].unsettled
+        ]
+        into.warnings += [
+            f"The patch edits {found.name} for {op}; other test files may share {found.path}, and were not run."
+            for found in editable
+            if found in edits[key] and found.path != file.path
+        ]
+    for path, text in with_toggled(file, edits).items():
+        if text != file.sources[path] and into.patched.setdefault(path, (file.sources[path], text))[1] != text:
+            into.warnings.append(f"The patch leaves out the edits to {path} that {file.path} needs: they conflict.")

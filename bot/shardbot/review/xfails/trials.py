@@ -1,0 +1,98 @@
+"""Runs the chosen tests within a budget, and tells new flips from old and flaky ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardbot.review.xfails.choice import Choice
+from shardbot.review.xfails.outcome import XfailOutcome
+from shardbot.review.xfails.suite import GeneratedTest, Outcome, Suite, in_parallel
+from shardbot_validator.report.xfails import FlipKind, UnsettledTest, XfailFlip
+
+# In units of one test's time limit: CPU time after which no more targeted tests start, and no more of the others.
+TARGETED_BUDGET = 15
+SAMPLING_BUDGET = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    outcome: Outcome
+    """On the head."""
+    flip: XfailFlip | None = None
+    unsettled: UnsettledTest | None = None
+
+
+def _disagrees(test: GeneratedTest, outcome: Outcome) -> bool:
+    return outcome.status == ("passed" if test.mark == "xfail" else "failed")
+
+
+class Trials:
+    def __init__(self, head: Suite, base: Suite | None) -> None:
+        self._head, self._base = head, base
+        self._spent = 0.0
+        self.done: dict[str, Trial] = {}
+        self._left_out: set[str] = set()
+
+    def run(self, choices: Sequence[Choice]) -> None:
+        """Each call has a budget of its own."""
+        self._spent = 0
+        host = self._head.host
+        choices = [choice for choice in choices if choice.test not in self.done]
+        for count, (choice, trial) in enumerate(zip(choices, in_parallel(self._try, choices, host.jobs), strict=True)):
+            host.progress("Running xfail tests", count + 1, len(choices))
+            if trial is None:
+                self._left_out.add(choice.test)
+            else:
+                self.done[choice.test] = trial
+
+    def add_to(self, outcome: XfailOutcome) -> None:
+        """All but the flips, to which the caller adds their entries."""
+        tests = self._head.listing().tests
+        outcome.tests_run += len(self.done)
+        outcome.unsettled += [trial.unsettled for trial in self.done.values() if trial.unsettled]
+        outcome.ops_not_run |= {tests[name].op or name for name in self._left_out - self.done.keys()}
+
+    def _try(self, choice: Choice) -> Trial | None:
+        if self._spent > self._head.options.op_seconds * (TARGETED_BUDGET if choice.targeted else SAMPLING_BUDGET):
+            return None
+        test = self._head.listing().tests[choice.test]
+        outcome, unsettled = self._settle(self._head, choice.test, repeat_any=False)
+        if unsettled or not _disagrees(test, outcome):
+            return Trial(outcome, unsettled=unsettled)
+        existing = regression = False
+        before = self._base and self._base.listing().tests.get(choice.test)
+        if self._base and before and before.mark != "skip":
+            earlier, unsettled = self._settle(self._base, choice.test, repeat_any=True)
+            if unsettled:
+                return Trial(outcome, unsettled=unsettled)
+            existing = (before.mark, earlier.status) == (test.mark, outcome.status)
+            regression = (earlier.status, outcome.status) == ("passed", "failed")
+        kind: FlipKind = "unexpected_success" if test.mark else "unbacked_failure" if outcome.guard else "failure"
+        flip = XfailFlip(
+            test=self._head.label(choice.test),
+            kind=kind,
+            change="existing" if existing else "new",
+            op=test.op,
+            why=choice.why,
+            error=outcome.error,
+            guard=outcome.guard,
+            frame=outcome.frame,
+            regression=regression,
+        )
+        return Trial(outcome, flip)
+
+    def _settle(self, suite: Suite, name: str, *, repeat_any: bool) -> tuple[Outcome, UnsettledTest | None]:
+        """Run the test, and again if a flip would rest on the outcome."""
+        test = suite.listing().tests[name]
+        runs = [suite.run(name)]
+        if runs[0].status != "unfinished" and (repeat_any or _disagrees(test, runs[0])):
+            runs.append(suite.run(name, attempt=1))
+        self._spent += sum(run.seconds for run in runs)
+        first, last = runs[0], runs[-1]
+        where = "" if suite is self._head else " on the base"
+        label = suite.label(name)
+        if last.status == "unfinished":
+            return last, UnsettledTest(test=label, op=test.op, state="unfinished", reason=f"{last.error}{where}")
+        if last.status != first.status:
+            reason = f"{first.status}, then {last.status}{where}"
+            return first, UnsettledTest(test=label, op=test.op, state="flaky", reason=reason)
+        return first, None
