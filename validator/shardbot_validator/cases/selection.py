@@ -1,0 +1,133 @@
+"""Chooses the valid calls that an op is checked on: its recorded or derived samples, then variations of them."""
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardbot_validator.cases.calls import Call, short_hash
+from shardbot_validator.cases.deriving import derive, with_outs
+from shardbot_validator.cases.programs import Program
+from shardbot_validator.cases.recording import most_varied
+from shardbot_validator.cases.reference import program_for, reference
+from shardbot_validator.cases.variations import ARGUMENT_VARIATIONS, TENSOR_VARIATIONS, Focus, Variant
+from shardbot_validator.scope import Scope
+from shardbot_validator.server import leave_breadcrumb
+
+_MAX_ELEMENTS = 6000
+_MAX_TRIES = 40
+
+
+@dataclass(frozen=True)
+class _Budget:
+    samples: int
+    bases: int
+    """How many samples are varied."""
+    per_variation: int
+    crossed: int
+    """Calls that vary two things at once."""
+
+
+_FULL = _Budget(samples=16, bases=2, per_variation=8, crossed=12)
+_LIGHT = _Budget(samples=4, bases=1, per_variation=3, crossed=2)
+
+
+@dataclass(frozen=True)
+class Chosen:
+    program: Program
+    focus: Focus = "both"
+    before: Call | None = None
+    is_base: bool = False
+
+
+def is_derivative(op: Any) -> bool:
+    """In-place, `out=` and foreach overloads mostly share a functional overload's rule, so they get fewer cases."""
+    return bool(op._schema.is_mutable or "_foreach_" in str(op))
+
+
+class Selector:
+    def __init__(self, op: Any, scope: Scope, crashing: Iterable[str] = ()) -> None:
+        self._op = op
+        self._scope = scope
+        self._budget = _LIGHT if is_derivative(op) else _FULL
+        self._skipped = set(crashing)
+        self._seen: set[str] = set()
+        self.last_error = ""
+
+    def _rng(self, *purpose: object) -> random.Random:
+        return random.Random(short_hash(self._scope.seed, str(self._op), *purpose))
+
+    def _valid(self, variants: Iterable[Variant], count: int | None, tries: int | None = _MAX_TRIES) -> list[Chosen]:
+        chosen: list[Chosen] = []
+        for variant in itertools.islice(variants, tries):
+            if len(chosen) == count:
+                break
+            call, device = variant.call, self._scope.device
+            if call.key in self._seen or call.key in self._skipped:
+                continue
+            if self._scope.profile == "default":
+                self._seen.add(call.key)
+                if call.elements > _MAX_ELEMENTS:
+                    continue
+            leave_breadcrumb(call.key)
+            try:
+                program = program_for(with_outs(call, device), device)
+                reference(program, device)
+            except Exception as error:
+                self.last_error = str(error).partition("\n")[0]
+                continue
+            if program.call.tensors and program.call.key not in self._skipped:
+                chosen.append(Chosen(program, variant.focus, variant.before))
+        return chosen
+
+    def _in_dtype(self, call: Call) -> Call:
+        if not self._scope.dtype:
+            return call
+        dtype = getattr(torch, self._scope.dtype)
+        return call.with_tensors(t.to(dtype) if t.dtype == torch.float32 else t for t in call.tensors)
+
+    def _samples(self, recorded: list[Call]) -> list[Chosen]:
+        count = self._scope.max_samples or self._budget.samples
+        own = [self._in_dtype(call) for call in recorded if call.op == self._op]
+        if samples := self._valid(map(Variant, most_varied(own, 2 * count)), count):
+            return samples
+        relatives = most_varied([call for call in recorded if call.op != self._op], 24)
+        derived = map(self._in_dtype, derive(self._op, relatives, self._scope.device, self._rng("derive")))
+        valid = {c.program.call: c for c in self._valid(map(Variant, derived), 3 * count, tries=120)}
+        return [valid[call] for call in most_varied(list(valid), count)]
+
+    def _varied(self, bases: list[Call]) -> Iterator[Chosen]:
+        changed: list[Chosen] = []
+        for index, base in enumerate(bases):
+            for variation in ARGUMENT_VARIATIONS + TENSOR_VARIATIONS:
+                count = self._budget.per_variation // (1 + 2 * index)
+                changed += self._valid(variation(base, self._rng(index, variation.__name__)), count)
+        yield from changed
+        rng = self._rng("crossed")
+        crossed = [
+            Variant(variant.call, variant.focus)
+            for first in rng.sample(changed, min(len(changed), 2 * self._budget.crossed))
+            for variation in ARGUMENT_VARIATIONS
+            for variant in itertools.islice(variation(first.program.call, rng), 2)
+        ]
+        yield from self._valid(rng.sample(crossed, len(crossed)), self._budget.crossed)
+
+    def choose(self, recorded: list[Call]) -> list[Chosen]:
+        """`recorded` holds the calls of the op's whole family."""
+        if self._scope.profile == "pytorch":
+            return self._valid((Variant(call) for call in recorded if call.op == self._op), None, tries=None)
+        samples = self._samples(recorded)
+        bases = sorted(samples, key=_richness, reverse=True)[: self._budget.bases]
+        others = [sample for sample in samples if sample not in bases]
+        varied = self._varied([base.program.call for base in bases])
+        return [*(Chosen(base.program, is_base=True) for base in bases), *others, *varied]
+
+
+def _richness(sample: Chosen) -> tuple[object, ...]:
+    """A good base has a few small tensors with two or three dims that can all be sharded."""
+    call = sample.program.call
+    shardable = [min(3, sum(size > 1 for size in tensor.shape)) for tensor in call.tensors[:3]]
+    return min(max(shardable), 2), sum(min(count, 2) for count in shardable), call.elements <= 300, max(shardable)

@@ -1,0 +1,71 @@
+"""Checks one op on one tree: every case, then the oracle."""
+
+from typing import Any
+
+from shardbot_validator import coverage
+from shardbot_validator.cases.calls import Call, overload
+from shardbot_validator.cases.plan import cases_for
+from shardbot_validator.cases.reference import reference
+from shardbot_validator.cases.selection import Selector
+from shardbot_validator.checks import shapes
+from shardbot_validator.checks.oracle import missing_rules
+from shardbot_validator.checks.simulation import Simulator
+from shardbot_validator.registry import needs_cuda
+from shardbot_validator.results import CaseResult, Survey
+from shardbot_validator.scope import Scope
+from shardbot_validator.server import leave_breadcrumb
+
+ORACLE = "oracle"
+
+
+def survey(op: str, recorded: list[dict[str, Any]], scope: dict[str, Any], crashing: list[str]) -> Survey:
+    """`crashing` holds the breadcrumbs of earlier attempts that died: calls to leave out, or the oracle."""
+    within, target = Scope(**scope), overload(op)
+    if within.device != "cuda" and needs_cuda(target):
+        return Survey(no_cases="needs CUDA")
+    selector = Selector(target, within, crashing)
+    chosen = selector.choose([Call.from_json(call) for call in recorded])
+    if not chosen:
+        reason = (
+            f"the plain op rejects every call tried: {selector.last_error}" if selector.last_error else "no samples"
+        )
+        return Survey(no_cases=reason[:200])
+    coverage.reset()
+    simulator = Simulator(within.device, collectives=within.profile != "pytorch")
+    results, unruled = [], {}
+    for entry in chosen:
+        leave_breadcrumb(entry.program.call.key)
+        for case in cases_for(entry, within):
+            try:
+                reference(case.program, within.device)
+            except Exception:  # A producer's result lies outside the op's domain, or a view cannot be written.
+                continue
+            outcome = simulator.run(case)
+            wrong = outcome.status == "incorrect"
+            is_plain = case.program is entry.program
+            results.append(
+                CaseResult(
+                    id=case.id,
+                    status=outcome.status,
+                    inputs=outcome.inputs,
+                    outputs=outcome.outputs,
+                    compared=outcome.compared,
+                    problem=outcome.problem,
+                    needs=outcome.needs,
+                    size=case.size,
+                    case=case.to_json() if wrong else None,
+                )
+            )
+            if outcome.status in ("communicates", "refuses") and is_plain and len(case.mesh) == 1:
+                unruled[tuple(outcome.inputs)] = None
+    missing = {}
+    if not within.incorrect_only and ORACLE not in crashing:
+        leave_breadcrumb(ORACLE)
+        choices = [choice for choice in unruled if set(choice) != {"R"}]
+        missing = missing_rules([entry.program for entry in chosen], choices, within.world_size or 2, within.device)
+    return Survey(
+        results=results,
+        missing={", ".join(choice): outputs for choice, outputs in missing.items()},
+        propagated=sorted(shapes.propagated),
+        executed=coverage.executed(),
+    )

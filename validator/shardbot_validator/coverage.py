@@ -1,0 +1,80 @@
+"""Records which of DTensor's statements run, by marking them at import. A trace function would triple the cost."""
+
+import ast
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+PACKAGE = "torch.distributed.tensor"
+MARK = "\0"
+_hits: set[str] = set()
+
+
+def repository_path(file: str) -> str:
+    return file[file.rindex("/torch/") + 1 :]
+
+
+def _mark(node: ast.AST, path: str, in_function: bool) -> None:
+    is_function = isinstance(node, ast.FunctionDef)
+    in_function = is_function or (in_function and not isinstance(node, ast.ClassDef))
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        children = getattr(node, field, [])
+        for child in children:
+            _mark(child, path, in_function)
+        if not (in_function and children and isinstance(children[0], ast.stmt)):
+            continue
+        marked: list[ast.stmt] = []
+        if isinstance(node, ast.FunctionDef) and field == "body" and ast.get_docstring(node, clean=False) is not None:
+            marked.append(children.pop(0))
+            marked[0].value.value = MARK  # type: ignore[attr-defined]  # Rewording it must not look like a change.
+        for child in children:
+            at: dict[str, Any] = {
+                "lineno": child.lineno,
+                "col_offset": 0,
+                "end_lineno": child.lineno,
+                "end_col_offset": 0,
+            }
+            call = ast.Call(
+                ast.Name("__hit__", ast.Load(), **at), [ast.Constant(f"{MARK}{path}:{child.lineno}", **at)], [], **at
+            )
+            marked += [ast.Expr(call, **at), child]
+        setattr(node, field, marked)
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        module = ast.parse(self.get_data(self.path), self.path)
+        _mark(module, repository_path(self.path), False)
+        return compile(module, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__hit__"] = _hits.add
+        super().exec_module(module)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if f"{name}.".startswith(f"{PACKAGE}.") else None
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+def install() -> None:
+    """Call before DTensor is imported."""
+    sys.meta_path.insert(0, _Finder())
+
+
+def reset() -> None:
+    _hits.clear()
+
+
+def executed() -> dict[str, list[int]]:
+    lines = defaultdict(list)
+    for hit in _hits:
+        path, _, line = hit.removeprefix(MARK).rpartition(":")
+        lines[path].append(int(line))
+    return {path: sorted(lines[path]) for path in sorted(lines)}
