@@ -107,7 +107,10 @@ def test_old_faults_fold_away_while_fixes_refusals_and_gaps_stay_in_the_open():
         finding(op="aten.refusing.default", kind="refuses", blocking=False, detail="no strategy"),
         finding(op="aten.doubtful.default", kind="unconfirmed", blocking=False),
     ]
-    ops = [op("aten.old.default", base=Counts(correct=12, incorrect=1)), op("aten.slow.out", not_checked="timed out")]
+    ops = [
+        op("aten.old.default", base=Counts(correct=12, incorrect=1), grid=[]),
+        op("aten.slow.out", not_checked="timed out"),
+    ]
     gaps = {"unreached_lines": [RULE_LINE], "uncovered_files": ["aten/a.cpp"], "notes": ["Ran on CPU."]}
     comment = render_comment(report(*findings, ops=ops, **gaps))
     for folded in ("`old`", "`doubtful`"):
@@ -118,7 +121,7 @@ def test_old_faults_fold_away_while_fixes_refusals_and_gaps_stay_in_the_open():
 
 
 def test_a_reply_has_no_marker_and_shows_unchanged_ops():
-    reply = render_reply(report(ops=[op(base=Counts(correct=12, incorrect=1))]))
+    reply = render_reply(report(ops=[op(base=Counts(correct=12, incorrect=1), grid=[])]))
     assert MARKER not in reply
     assert "| `cumsum` | 12 | 1 | 0 |" in in_the_open(reply)
 

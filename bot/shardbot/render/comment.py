@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from shardbot.render import summary, text
-from shardbot.render.standing import NO_CONTEXT, CommentContext, Waiver, after_waivers, sentence
+from shardbot.render.standing import NO_CONTEXT, CommentContext, Waiver, after_waivers, icon, sentence
 from shardbot.render.xfails import xfail_markdown
 from shardbot_validator.report import Report
 from shardbot_validator.report.rules import OpResult
@@ -54,7 +54,7 @@ def _render(report: Report, context: CommentContext, *, gating: bool) -> str:
         "report": standing,
         "context": context,
         "gating": gating,
-        "icon": _icon(standing, context),
+        "icon": icon(standing, context),
         "sentence": sentence(report, context, quote=text.code),
         "sections": summary.causes_by_section(standing.findings),
         "failing": summary.failing_ops(standing),
@@ -71,24 +71,14 @@ def _render(report: Report, context: CommentContext, *, gating: bool) -> str:
     return comment
 
 
-def _icon(report: Report, context: CommentContext) -> str:
-    if report.verdict == "fail" or context.held_by:
-        return "❌"
-    nothing_checked = report.ops and all(op.not_checked is not None for op in report.ops)
-    return "⚠️" if report.verdict == "undecided" or nothing_checked else "✅"
-
-
 def _split_ops(report: Report, *, show_all: bool) -> tuple[list[OpResult], list[OpResult]]:
     """The checked ops that get a row in the open, failing ones first, and those that are folded away."""
-    failing = summary.failing_ops(report)
-    moved = {finding.op for finding in report.findings if finding.change != "existing"}
-    changed: list[OpResult] = []
-    unchanged: list[OpResult] = []
-    for op in sorted(report.ops, key=lambda op: (op.op not in failing, op.op not in moved, op.op)):
-        recounted = op.base is None or any(getattr(op, name) != getattr(op.base, name) for name in summary.COLUMNS)
-        if op.not_checked is None:
-            (changed if show_all or recounted or op.op in moved else unchanged).append(op)
-    return changed, unchanged
+    failing, changed = summary.failing_ops(report), summary.changed_ops(report)
+    checked = [op for op in report.ops if op.not_checked is None]
+    checked.sort(key=lambda op: (op.op not in failing, op.op not in changed, op.op))
+    if show_all:
+        return checked, []
+    return [op for op in checked if op.op in changed], [op for op in checked if op.op not in changed]
 
 
 def _reasons_chosen(report: Report) -> list[tuple[str, list[str]]]:
@@ -117,15 +107,8 @@ def _template() -> jinja2.Template:
         "code": text.code,
         "code_cell": text.code_cell,
         "fenced": text.fenced,
-        "plural": text.plural,
         "code_list": _code_list,
-        "short": summary.short_name,
-        "place": summary.place,
-        "revision": summary.revision,
-        "run_facts": summary.run_facts,
-        "count": summary.count_with_change,
-        "arrow": lambda rule: rule.replace("->", "→"),
         "stop": lambda phrase: re.sub(r"(?<![.!?…])$", ".", phrase),
     }
-    environment.filters.update(filters)
+    environment.filters.update(summary.FILTERS | filters)
     return environment.get_template("comment.md.jinja", globals={"titles": summary.TITLES})

@@ -41,6 +41,13 @@ def after_waivers(report: Report, context: CommentContext) -> Report:
     return decide(replace(report, findings=findings), xfails_block=context.xfails_block)
 
 
+def icon(report: Report, context: CommentContext) -> str:
+    if report.verdict == "fail" or context.held_by:
+        return "❌"
+    nothing_checked = report.ops and all(op.not_checked is not None for op in report.ops)
+    return "⚠️" if report.verdict == "undecided" or nothing_checked else "✅"
+
+
 def sentence(report: Report, context: CommentContext, quote: Callable[[str], str]) -> str:
     """The verdict in one line. `quote` makes an op's name safe for where the line goes."""
     report = after_waivers(report, context)

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from shardbot.render.text import plural
 from shardbot_validator.report import Report, Run
 from shardbot_validator.report.rules import Finding, OpResult, SourceLine
 
@@ -79,6 +80,14 @@ def failing_ops(report: Report) -> set[str]:
     return {f.op for f in report.findings if f.blocking or (f.kind == "incorrect" and f.change is None)}
 
 
+def changed_ops(report: Report) -> set[str]:
+    """The ops for which the PR changes a finding, a count or a cell."""
+    recounted = {op.op for op in report.ops if op.base and any(getattr(op, c) != getattr(op.base, c) for c in COLUMNS)}
+    redrawn = {op.op for op in report.ops if any(cell.base_status not in (None, cell.status) for cell in op.grid)}
+    added = {op.op for op in report.ops if report.run.command == "diff" and not op.base and op.not_checked is None}
+    return recounted | redrawn | added | {f.op for f in report.findings if f.change in ("new", "fixed")}
+
+
 def unchecked_by_reason(report: Report) -> dict[str, list[str]]:
     """The ops that were not checked. Ops that were asked for, or whose rule changed, come first."""
     ops: dict[str, list[str]] = defaultdict(list)
@@ -119,3 +128,15 @@ def run_facts(run: Run) -> list[str]:
     profile = "" if run.profile == "default" else f"{run.profile} profile"
     facts = [run.torch and f"torch {run.torch}", run.device, profile, f"seed {run.seed}", duration(run.seconds)]
     return [fact for fact in facts if fact]
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    "arrow": lambda rule: rule.replace("->", "→"),
+    "count": count_with_change,
+    "place": place,
+    "plural": plural,
+    "revision": revision,
+    "run_facts": run_facts,
+    "short": short_name,
+}
+"""For the templates."""
