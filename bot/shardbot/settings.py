@@ -17,7 +17,9 @@ from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
+from shardbot.builds.settings import BuildSettings
 from shardbot.errors import UsageError
+from shardbot.github.gate import Gate
 
 PREFIX = "SHARDBOT_"
 DEFAULT_FILE = Path("shardbot.toml")
@@ -56,6 +58,8 @@ class Settings(BaseModel):
     sandbox: bool = True
     device: Annotated[str, _AnyCase] = "auto"
     cpu_fallback: bool = False
+    build: BuildSettings = BuildSettings()
+    memory_mib: int = Field(default=16384, ge=64)
     run_timeout_seconds: _Seconds = 7200
     worker_timeout_seconds: _Seconds = 60
     sweep_seconds: _Seconds = 300
@@ -94,6 +98,9 @@ class Settings(BaseModel):
             raise ValueError("it must be auto, cpu, cuda or cuda:N")
         return device
 
+    def gate(self) -> Gate:
+        return Gate(mode=self.mode, undecided=self.undecided, xfails_block=self.xfails_block, name=self.name)
+
     def database(self) -> str:
         """The database's URL, for SQLAlchemy."""
         return self.database_url.get_secret_value() if self.database_url else f"sqlite:///{self.state_dir}/jobs.sqlite"
@@ -116,12 +123,15 @@ class Settings(BaseModel):
         return self.webhook_secret.get_secret_value()
 
 
+def settings_file(given: Path | None = None, environ: Mapping[str, str] = os.environ) -> Path | None:
+    """`given`, else `$SHARDBOT_CONFIG`, else ./shardbot.toml if it exists."""
+    named = _unquoted(environ.get(f"{PREFIX}CONFIG", ""))
+    return given or (Path(named) if named else DEFAULT_FILE if DEFAULT_FILE.exists() else None)
+
+
 def load_settings(file: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
-    """The environment over `file`, which defaults to `$SHARDBOT_CONFIG`, else to ./shardbot.toml if it exists."""
-    if file is None and (named := _unquoted(environ.get(f"{PREFIX}CONFIG", ""))):
-        file = Path(named)
-    if file is None and DEFAULT_FILE.exists():
-        file = DEFAULT_FILE
+    """The environment over the settings file."""
+    file = settings_file(file, environ)
     values = _with_paths_from(file.parent, _read_file(file)) if file else {}
     for name, value in _with_paths_from(Path(), _read_environment(environ)).items():
         table = values.get(name)

@@ -133,7 +133,7 @@ class Client:
             self._unless_missing("DELETE", f"/issues/comments/{extra.id}")
 
     @retried
-    def put_check(self, head: str, name: str, check: Check, *, external_id: str, create: bool = True) -> None:
+    def put_check(self, head: str, name: str, check: Check, *, external_id: str = "", create: bool = True) -> None:
         """Leave `head` with one check run of the bot's. With `create=False`, only one that is still open changes."""
         slug = self.connection.login().removesuffix("[bot]")
         listed = self._call("GET", f"/commits/{head}/check-runs", check_name=name, filter="all", per_page=PAGE)
@@ -163,7 +163,7 @@ def _check_fields(check: Check, external_id: str, *, without: set[Any] | None = 
         if (note.path, note.line, note.title) not in (without or ())
     ]
     fields = {
-        "external_id": external_id,
+        "external_id": external_id or None,
         "status": "completed" if check.conclusion else "in_progress",
         "conclusion": check.conclusion,
         "details_url": check.details_url,

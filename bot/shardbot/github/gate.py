@@ -116,14 +116,15 @@ def _summary(comment: str) -> str:
     return comment.partition("\n")[0] + "\nThe report is too long to show here: see the comment on the PR."
 
 
-def publish(client: Client, outcome: Outcome, *, name: str, head: str, number: int | None) -> None:
-    """Bring the check on `head`, and the report comment on PR `number` if there is one, up to date."""
+def publish(client: Client, outcome: Outcome, *, name: str, head: str | None, number: int | None) -> None:
+    """Bring the check on `head` and the report comment on PR `number` up to date. None leaves one out."""
     try:
         # The comment goes first, so that whoever sees the check can read why.
         if number is not None:
             client.put_comment(number, MARKER, outcome.comment, create=outcome.announce)
     finally:  # A locked conversation refuses comments, and must not leave the check open.
-        client.put_check(head, name, outcome.check, external_id=str(number or ""))
+        if head is not None:
+            client.put_check(head, name, outcome.check, external_id=str(number or ""))
 
 
 def reply(client: Client, text: str, *, number: int, request_id: str) -> None:

@@ -1,0 +1,122 @@
+"""Puts the parts together as the two kinds of process: the coordinator and a worker."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import uuid
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import sqlalchemy as sa
+import structlog
+from aiohttp import web
+
+from shardbot.errors import UsageError
+from shardbot.github.connection import AppConnection
+from shardbot.jobs import machine
+from shardbot.jobs.coordinator import Coordinator
+from shardbot.jobs.database import open_database
+from shardbot.jobs.fetch import fetch
+from shardbot.jobs.listener import Listener
+from shardbot.jobs.look import look
+from shardbot.jobs.queues import Queues, start_jobs
+from shardbot.jobs.store import Store
+from shardbot.jobs.timers import every, start_timers
+from shardbot.jobs.worker import Worker
+from shardbot.review.host import Host
+from shardbot.settings import Settings
+
+log = structlog.get_logger()
+
+_COORDINATOR = "coordinator"  # The same after a restart, so DBOS hands back its unfinished jobs.
+
+
+def run_coordinator(settings: Settings, *, config: Path | None, with_worker: bool) -> NoReturn:
+    connection = AppConnection(settings.github_url, *settings.app())
+    settings.secret()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_state_folder(settings.state_dir))
+        engine = open_database(settings.database())
+        coordinator = Coordinator(settings=settings, connection=connection, store=Store(engine), queues=Queues(engine))
+        if not with_worker and engine.dialect.name == "sqlite":
+            raise UsageError("--no-worker needs database_url to name a PostgreSQL database, which workers can reach")
+        device = "auto" if settings.cpu_fallback and not machine.gpus() else settings.device
+        worker = stack.enter_context(_worker(_COORDINATOR, device, settings, engine, config)) if with_worker else None
+        port = stack.enter_context(_listening(settings.host, settings.port))
+        jobs = {"look": partial(look, coordinator), "fetch": partial(fetch, coordinator)}
+        start_jobs(settings.database(), _COORDINATOR, **jobs, review=worker and (worker.device, worker.review))
+        start_timers(coordinator)
+        log.info("listening", port=port.getsockname()[1], mode=settings.mode, repositories=settings.repositories)
+        application = Listener(coordinator).application()
+        web.run_app(application, sock=port, print=None, access_log=None, shutdown_timeout=5)
+    _exit()
+
+
+def run_worker(settings: Settings, *, config: Path | None) -> NoReturn:
+    if not settings.database().startswith("postgresql"):
+        raise UsageError("a worker needs SHARDBOT_DATABASE_URL to name the coordinator's PostgreSQL database")
+    name = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
+    with _worker(name, settings.device, settings, open_database(settings.database()), config) as worker:
+        start_jobs(settings.database(), name, review=(worker.device, worker.review))
+        asyncio.run(_until_stopped())
+    _exit()
+
+
+@contextlib.contextmanager
+def _worker(name: str, device: str, settings: Settings, engine: sa.Engine, config: Path | None) -> Iterator[Worker]:
+    database = Path(engine.url.database or "") if engine.dialect.name == "sqlite" else None
+    hidden = [path for path in (settings.private_key_file, settings.state_dir, config, database) if path]
+    with machine.claim_gpu(device) as gpu, machine.own_scratch():
+        worker = Worker(
+            id=name,
+            device="cpu" if gpu is None else "cuda",
+            host=Host(launcher=machine.launcher(settings, gpu, hidden=hidden)),
+            settings=settings,
+            store=Store(engine),
+            queues=Queues(engine),
+        )
+        worker.heartbeat()  # Before it takes a job, or the coordinator would take that back.
+        every(settings.worker_timeout_seconds / 6, worker.heartbeat)
+        log.info("worker ready", worker=name, device=worker.device, gpu=gpu, sandbox=settings.sandbox)
+        yield worker
+        with contextlib.suppress(sa.exc.SQLAlchemyError):
+            worker.heartbeat(leaving=True)
+
+
+@contextlib.contextmanager
+def _state_folder(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = machine.try_lock(folder / "coordinator.lock")
+    except OSError as error:
+        raise UsageError(f"cannot use {folder} as state_dir: {error.strerror}") from error
+    if lock is None:
+        raise UsageError(f"another `shardbot serve` is using {folder}")
+    yield
+    lock.release()
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+
+
+async def _until_stopped() -> None:
+    stopped = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    await stopped.wait()
+
+
+def _exit() -> NoReturn:
+    """Without waiting for jobs: they are durable, and one may be waiting out an hour's rate limit."""
+    log.info("stopped")
+    sys.stderr.flush()
+    os._exit(0)
