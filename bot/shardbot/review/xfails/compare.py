@@ -41,7 +41,7 @@ def compare_xfails(base: Tree, head: Tree, affected: Mapping[str, str], options:
         reasons = {"*": f"{broad[0]} changed", **affected} if broad else affected
         with contextlib.ExitStack() as stack:
             on_head = stack.enter_context(Suite.open(head, new, options, host, trusted=False))
-            on_base = old and stack.enter_context(Suite.open(base, old, options, host, trusted=True))
+            on_base = stack.enter_context(Suite.open(base, old, options, host, trusted=True)) if old else None
             _compare(on_head, on_base, reasons, outcome)
 
     return XfailOutcome.of_each_file(head, check)
@@ -58,7 +58,7 @@ def _compare(head: Suite, base: Suite | None, affected: Mapping[str, str], outco
         )
         base = None
     listing = head.listing()
-    outcome.warnings += entries_naming_no_op(head.file, base and base.file, listing)
+    outcome.warnings += entries_naming_no_op(head.file, base.file if base else None, listing)
 
     trials = Trials(head, base)
     trials.run(_choose(head, base, affected))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Literal, cast
+from typing import Literal
 
 from shardbot.review.cache import digest
 from shardbot.review.changes import TESTS
@@ -157,7 +157,7 @@ def _entry(node: ast.expr) -> Entry | None:
                 case _:
                     return None
             conditional = any(keyword.arg != "variant_name" for keyword in node.keywords)
-            return Entry(name, variant, cast(Mark, mark), conditional, node)
+            return Entry(name, variant, mark, conditional, node)
     return None
 
 

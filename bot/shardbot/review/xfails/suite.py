@@ -87,6 +87,7 @@ class Suite:
     def __init__(self, engine: Engine, file: ListedFile, options: Options, host: Host, *, trusted: bool) -> None:
         self.file, self.options, self.host = file, options, host
         self._engine, self._trusted = engine, trusted
+        self._where: dict[str, Any] = {"root": str(engine.tree.root), "path": file.path}
         self._cache = Cache(host.cache)
         self._key = (file.path, engine.tree.key("torch/", TESTS))
         # The index is recorded on plain tensors, so neither DTensor nor the lists can change it.
@@ -121,8 +122,7 @@ class Suite:
 
     def marks_with(self, sources: Mapping[str, str], ops: Iterable[str]) -> dict[str, Mark | None]:
         """The marks on the tests of `ops`, had the lists been written as in `sources`."""
-        where = {"root": str(self._engine.tree.root), "path": self.file.path}
-        reply = self._call("loading:marks_with", LOAD_SECONDS, sources=sources, ops=sorted(ops), **where)
+        reply = self._call("loading:marks_with", LOAD_SECONDS, sources=sources, ops=sorted(ops), **self._where)
         return _validated(RootModel[dict[str, Mark | None]], reply).root
 
     def index(self) -> Index:
@@ -167,10 +167,9 @@ class Suite:
     def _load(self) -> Any:
         with self._loading:
             if self._loaded is None:
-                where = {"root": str(self._engine.tree.root), "path": self.file.path}
                 try:
                     self._loaded = self._engine.call(
-                        "xfails.loading:load", fork=False, cpu_seconds=LOAD_SECONDS, **where
+                        "xfails.loading:load", fork=False, cpu_seconds=LOAD_SECONDS, **self._where
                     )
                 except TaskFailed as error:
                     self._loaded = error
