@@ -69,6 +69,7 @@ def describe(produced: dict[str, str]) -> Registry:
         overloads=sorted({*overloads, *kinds}),
         decomposed=sorted(str(op) for op in decomposition_table if hasattr(op, "_schema")),
         composite=sorted(composite),
+        views=sorted(str(op) for op in rule_kinds() if op.is_view),
         rules={op: graph.rule(op, kinds.get(op)) for op in sorted(graph.ops)},
         core=graph.core,
         definitions=graph.definitions,

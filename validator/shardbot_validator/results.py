@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from shardbot_validator.report.rules import Counterexample, Needs, Status
 
+SOME_RANKS = "raises on some ranks only, which hangs a real job"
+
 Confirmation = Literal["mismatch", "right", "raises", "unknown"]
 
 
@@ -37,6 +39,7 @@ class Survey:
     propagated: list[str] = field(default_factory=list)
     executed: dict[str, list[int]] = field(default_factory=dict)
     """The first lines of the statements that ran, by file."""
+    seconds: float = 0
     crashes: int = 0
     """Calls left out because they killed the process."""
 
@@ -49,6 +52,7 @@ class Witness:
     detail: str
     symptom: str
     """The part of `detail` that all cases with one cause share."""
+    needs: Needs | None
     example: Counterexample
     repro: str
 
@@ -85,6 +89,7 @@ class Registry:
     decomposed: list[str]
     composite: list[str]
     """Decomposed before DTensor sees them."""
+    views: list[str]
     definitions: list[Definition]
     rules: dict[str, Rule]
     core: list[int]

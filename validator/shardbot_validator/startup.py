@@ -8,7 +8,7 @@ import logging
 
 from shardbot_validator import coverage
 
-_PRELOADED = ("checks.survey", "checks.witnesses", "checks.confirmation", "cases.reach", "registry")
+_PRELOADED = ("checks.survey", "checks.witnesses", "checks.confirmation", "registry")
 _cache_clearers: list[object] = []
 
 

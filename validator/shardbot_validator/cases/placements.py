@@ -1,5 +1,6 @@
 """Placements as text (`R`, `S(0)`, `P(sum)`, `SS(0,2)`), and the pieces that each rank holds under them."""
 
+import functools
 import math
 import random
 from collections.abc import Sequence
@@ -14,11 +15,12 @@ from shardbot_validator.cases.values import generator, magnitude, power_of_two
 Placements = tuple[str, ...]
 """One tensor's placement on each mesh dim."""
 
+# Max and min compare as gloo does, which drops a NaN that is not on the first rank.
 _REDUCE = {
     "P(sum)": lambda stacked: stacked.sum(0).to(stacked.dtype),
     "P(avg)": lambda stacked: (stacked.sum(0) / len(stacked)).to(stacked.dtype),
-    "P(max)": lambda stacked: stacked.amax(0),
-    "P(min)": lambda stacked: stacked.amin(0),
+    "P(max)": lambda stacked: functools.reduce(lambda a, b: torch.where(a < b, b, a), stacked),
+    "P(min)": lambda stacked: functools.reduce(lambda a, b: torch.where(b < a, b, a), stacked),
     "P(product)": lambda stacked: stacked.prod(0).to(stacked.dtype),
 }
 
@@ -91,7 +93,8 @@ def _shares(tensor: Any, text: str, ranks: int, gentle: bool, rng: random.Random
         offsets = draw(1, 2 * int(unit) + 3) if is_integer else (2 * draw(0, 24) + 1) * min(unit / 16, 0.9375)
     offsets = offsets.to(tensor.dtype)
     if text in ("P(max)", "P(min)"):
-        return list(torch.where(owner, tensor, finite - offsets if text == "P(max)" else finite + offsets))
+        losing = finite - offsets if text == "P(max)" else finite + offsets
+        return list(torch.where(owner | (finite != tensor), tensor, losing))
     if not gentle:
         offsets = offsets * (1 - 2 * draw(0, 2))
     offsets = offsets.where(~owner, 0)

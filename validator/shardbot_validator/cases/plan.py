@@ -110,12 +110,12 @@ class _Planner:
         if chosen.is_base:
             yield from map(
                 self._case,
-                [("R",) * len(options), *choices[:24]]
+                [("R",) * len(options), *choices[:20]]
                 if light
                 else _exhaustive(self._tensors, options, self._scope, self._rng),
             )
         else:
-            most = 4 if light else 6
+            most = 3 if light else 5
             yield from map(self._case, shards[: 1 if chosen.focus == "partials" else most])
             yield from map(self._case, partials[: 1 if chosen.focus == "shards" else most])
         if not choices:
@@ -129,9 +129,10 @@ class _Planner:
     def _other_meshes(self, choices: list[Choice], shards: list[Choice], light: bool) -> Iterator[Case]:
         rng = self._rng
         if self._chosen.is_base:
-            three, four, square = (2, 1, 3) if light else (4, 2, 6)
+            three, four, square = (1, 1, 2) if light else (3, 2, 6)
         else:
-            three, four, square = (rng.random() < share / (1 + light) for share in (0.6, 0.15, 0.25))
+            three, four, square = (rng.random() < share / (1 + light) for share in (0.5, 0.1, 0.2))
+            square &= sum(tensor.ndim for tensor in self._tensors) <= 6  # Its cost is the square of a 1-D mesh's.
         picks = [*shards, *choices] if self._chosen.is_base or rng.random() < 0.8 else choices
         yield from (self._case(choice, mesh=(3,)) for choice in picks[:three])
         yield from (self._case(rng.choice(picks), mesh=(4,)) for _ in range(four))

@@ -9,17 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardbot_validator.cases.calls import Call, map_tensors, overload
 from shardbot_validator.cases.selection import Selector
-from shardbot_validator.registry import is_composite, rule_kinds
+from shardbot_validator.registry import is_composite
 from shardbot_validator.scope import Scope
 
 
 class _Tracer(TorchDispatchMode):  # type: ignore[misc]
     """Follows decompositions as DTensor does: down to the first op that has a rule."""
 
-    def __init__(self) -> None:
+    def __init__(self, ruled: set[str]) -> None:
         super().__init__()
         self.reached: set[str] = set()
-        self._ruled = set(rule_kinds())
+        self._ruled = ruled
         self._depth = 0
 
     def decompose(self, op: Any, args: Any, kwargs: Any) -> None:
@@ -32,7 +32,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.reached.add(str(op))
-        if op not in self._ruled:
+        if str(op) not in self._ruled:
             self.decompose(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))
 
@@ -42,11 +42,11 @@ def _copy(tensor: Any) -> Any:
         return tensor.clone()
 
 
-def reach(recorded: dict[str, list[dict[str, Any]]], scope: dict[str, Any]) -> dict[str, list[str]]:
+def reach(recorded: dict[str, list[dict[str, Any]]], ruled: list[str], scope: dict[str, Any]) -> dict[str, list[str]]:
     """For each op, given its family's calls, the ops that its decomposition reaches on the calls it is checked on."""
     reached = {}
     for op, calls in recorded.items():
-        tracer, shapes = _Tracer(), set()
+        tracer, shapes = _Tracer(set(ruled)), set()
         for chosen in Selector(overload(op), Scope(**scope)).choose([Call.from_json(call) for call in calls]):
             call = chosen.program.call
             if call.signature not in shapes:

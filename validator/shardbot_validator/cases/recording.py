@@ -32,6 +32,13 @@ def _op_db() -> Any:
     return pkgutil.resolve_name(f"{_SIZED_MODULES[1]}:op_db")
 
 
+def load() -> None:
+    """Import once, in the server, what each recording would import lazily."""
+    torch.set_num_threads(1)
+    _op_db()
+    calls_made_by(lambda: torch.ones(2, requires_grad=True).sin(), backward=True)
+
+
 def opinfo_families() -> dict[str, list[str]]:
     """Each OpInfo name, with the families of ops that it is written for."""
     families = defaultdict(set)

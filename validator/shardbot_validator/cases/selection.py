@@ -13,7 +13,15 @@ from shardbot_validator.cases.deriving import derive, with_outs
 from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.recording import most_varied
 from shardbot_validator.cases.reference import program_for, reference
-from shardbot_validator.cases.variations import ARGUMENT_VARIATIONS, TENSOR_VARIATIONS, Focus, Variant
+from shardbot_validator.cases.variations import (
+    ARGUMENT_VARIATIONS,
+    TENSOR_VARIATIONS,
+    Focus,
+    Variant,
+    as_matrices,
+    vary_dims,
+    vary_values,
+)
 from shardbot_validator.scope import Scope
 from shardbot_validator.server import leave_breadcrumb
 
@@ -31,8 +39,9 @@ class _Budget:
     """Calls that vary two things at once."""
 
 
-_FULL = _Budget(samples=16, bases=2, per_variation=8, crossed=12)
-_LIGHT = _Budget(samples=4, bases=1, per_variation=3, crossed=2)
+_FULL = _Budget(samples=12, bases=2, per_variation=7, crossed=8)
+_POINTWISE = _Budget(samples=4, bases=1, per_variation=5, crossed=1)
+_LIGHT = _Budget(samples=2, bases=1, per_variation=2, crossed=0)
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Selector:
     def __init__(self, op: Any, scope: Scope, crashing: Iterable[str] = ()) -> None:
         self._op = op
         self._scope = scope
-        self._budget = _LIGHT if is_derivative(op) else _FULL
+        self._budget = _LIGHT if is_derivative(op) else _POINTWISE if torch.Tag.pointwise in op.tags else _FULL
         self._skipped = set(crashing)
         self._seen: set[str] = set()
         self.last_error = ""
@@ -79,7 +88,7 @@ class Selector:
             except Exception as error:
                 self.last_error = str(error).partition("\n")[0]
                 continue
-            if program.call.tensors and program.call.key not in self._skipped:
+            if program.call.tensors:
                 chosen.append(Chosen(program, variant.focus, variant.before))
         return chosen
 
@@ -104,6 +113,9 @@ class Selector:
         for index, base in enumerate(bases):
             for variation in ARGUMENT_VARIATIONS + TENSOR_VARIATIONS:
                 count = self._budget.per_variation // (1 + 2 * index)
+                # Each argument may change the rule, and each kind of value may break it, whatever the overload.
+                if index == 0 and variation in (vary_dims, vary_values):
+                    count += 2
                 changed += self._valid(variation(base, self._rng(index, variation.__name__)), count)
         yield from changed
         rng = self._rng("crossed")
@@ -122,6 +134,9 @@ class Selector:
         samples = self._samples(recorded)
         bases = sorted(samples, key=_richness, reverse=True)[: self._budget.bases]
         others = [sample for sample in samples if sample not in bases]
+        # Enumerating a rule costs more with each dim, so one base is a matrix wherever the op takes one.
+        if bases and (matrices := self._valid([Variant(as_matrices(bases[0].program.call))], 1)):
+            bases, others = [*matrices, *bases[:-1]], [bases[-1], *others]
         varied = self._varied([base.program.call for base in bases])
         return [*(Chosen(base.program, is_base=True) for base in bases), *others, *varied]
 

@@ -32,7 +32,7 @@ def _is_dim(name: str) -> bool:
     return name.startswith(("dim", "axis")) or name.endswith(("_dim", "_dims"))
 
 
-def _dims(call: Call, rng: random.Random) -> Iterator[Variant]:
+def vary_dims(call: Call, rng: random.Random) -> Iterator[Variant]:
     ndim = max((tensor.ndim for tensor in call.tensors), default=0)
     for name, parameter in call.parameters.items():
         if not _is_dim(name) or type_of(parameter) not in ("int", "List[int]"):
@@ -82,8 +82,7 @@ def _numbers(call: Call, rng: random.Random) -> Iterator[Variant]:
         if name not in _NEVER_VARIED
         and (
             type_of(parameter) in ("number", "float")
-            or isinstance(call.value(name), int | float)
-            and type_of(parameter) == "Tensor"
+            or (isinstance(call.value(name), int | float) and type_of(parameter) == "Tensor")
         )
     ]
     if len(scalars) > 1:
@@ -102,7 +101,7 @@ def _counts(call: Call, rng: random.Random) -> Iterator[Variant]:
     for step in (1, -1, 2):
         for name, parameter in call.parameters.items():
             value = call.value(name)
-            if _is_dim(name) or name == "reduction" or "stride" in name or "offset" in name and "storage" in name:
+            if _is_dim(name) or name == "reduction" or "stride" in name or ("offset" in name and "storage" in name):
                 continue
             if type_of(parameter) == "int" and abs(value or 0) < 99:
                 yield Variant(call.with_values(**{name: (value or 0) + step}), "shards", call)
@@ -137,7 +136,7 @@ def _input_dtypes(call: Call, rng: random.Random) -> Iterator[Variant]:
         yield Variant(call.with_tensors(distinct(tensor.shape, torch.bool, rng) for tensor in call.tensors))
 
 
-def _values(call: Call, rng: random.Random) -> Iterator[Variant]:
+def vary_values(call: Call, rng: random.Random) -> Iterator[Variant]:
     def sprinkle(tensor: Any, value: Any, share: float) -> Any:
         return torch.where(torch.rand(tensor.shape, generator=generator(rng)) < share, value, tensor)
 
@@ -179,6 +178,14 @@ def with_size(call: Call, old: int, new: int, rng: random.Random) -> Call:
     return call.with_values(**sizes).with_tensors(map(change, call.tensors))
 
 
+def as_matrices(call: Call) -> Call:
+    """The call without its tensors' leading dims, where those may be batch dims."""
+    extra = max(tensor.ndim for tensor in call.tensors) - 2
+    if extra <= 0 or is_backward(str(call.op)) or not all(tensor.numel() for tensor in call.tensors):
+        return call
+    return call.with_tensors(tensor[(0,) * max(0, tensor.ndim - 2)].clone() for tensor in call.tensors)
+
+
 def _sizes(call: Call, rng: random.Random) -> Iterator[Variant]:
     if is_backward(str(call.op)):
         return
@@ -208,5 +215,5 @@ def _operand_shapes(call: Call, rng: random.Random) -> Iterator[Variant]:
 
 
 Variation = Callable[[Call, random.Random], Iterator[Variant]]
-ARGUMENT_VARIATIONS: tuple[Variation, ...] = (_dims, _flags, _numbers, _counts, _dtype_arguments)
-TENSOR_VARIATIONS: tuple[Variation, ...] = (_sizes, _operand_shapes, _input_dtypes, _values)
+ARGUMENT_VARIATIONS: tuple[Variation, ...] = (vary_dims, _flags, _numbers, _counts, _dtype_arguments)
+TENSOR_VARIATIONS: tuple[Variation, ...] = (_sizes, _operand_shapes, _input_dtypes, vary_values)

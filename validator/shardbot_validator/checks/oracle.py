@@ -1,6 +1,6 @@
 """Finds missing rules: run the plain op on each rank's pieces once, then see which output placements fit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,18 +67,23 @@ def _is_safe(program: Program, choice: Choice) -> bool:
     return not (has_floats and any(text.startswith("P") and not tensor.is_floating_point() for tensor, text in placed))
 
 
-def missing_rules(programs: Sequence[Program], choices: Iterable[Choice], ranks: int, device: str) -> dict[Choice, str]:
-    """The output placements of each choice for which one rule holds on every program that it applies to."""
+def missing_rules(
+    programs: Sequence[Program], unruled: Mapping[Choice, list[Program]], ranks: int, device: str
+) -> dict[Choice, str]:
+    """The output placements of each choice for which one rule holds on every program that it applies to.
+
+    `unruled` has the programs on which each choice made DTensor communicate or refuse.
+    """
     options = {p: [options_for(t, ranks) for t in p.call.tensors] for p in programs if _can_judge(p, device)}
     found = {}
-    for choice in choices:
+    for choice, communicating in unruled.items():
         applies = [
             program
             for program, own in options.items()
             if len(own) == len(choice) and all(map(list.__contains__, own, choice)) and _is_safe(program, choice)
         ]
         witnesses = [program for program in applies if _is_witness(program, choice, device)]
-        if not witnesses:
+        if set(choice) == {"R"} or set(witnesses).isdisjoint(communicating):
             continue
         has_partials = any(text.startswith("P") for text in choice)
         splits = [(False, seed) for seed in range(_HOSTILE_SPLITS)] + [(True, 0)] if has_partials else [(False, 0)]

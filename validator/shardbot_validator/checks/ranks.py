@@ -4,8 +4,11 @@ Each thread has its own process group, mesh and sharding caches, so DTensor beha
 processes. A rank runs until it must wait for another, which makes runs repeatable and a hang detectable at once.
 """
 
+import itertools
 import math
+import sys
 import threading
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -36,6 +39,7 @@ class _Rank:
         self.world = world
         self.number = number
         self.mesh: Any = None
+        self.questions = 0
         self.result: Any = None
         self.job: Callable[[], Any] | None = None
         self.can_continue: Callable[[], bool] = lambda: True
@@ -78,7 +82,9 @@ class World:
             dist.init_process_group(_BACKEND, rank=rank, world_size=len(self._ranks), store=store)
             if device == "cuda":
                 torch.cuda.set_device(0)  # Or the mesh would look for one GPU per rank.
-            self._ranks[rank].mesh = init_device_mesh(device, shape)
+            mesh = self._ranks[rank].mesh = init_device_mesh(device, shape)
+            for name in ("get_coordinate", "_sym_get_coordinate"):
+                setattr(mesh, name, _noting_the_question(getattr(mesh, name)))
 
         for failure in filter(None, self.run(join)):
             raise failure
@@ -97,6 +103,22 @@ class World:
             next((rank for rank in busy if rank.can_continue()), busy[0]).turn.release()
             self.turn.acquire()
         return [rank.result for rank in self._ranks]
+
+
+def times_asked_who_i_am() -> int:
+    """If this has not changed over a computation, every rank would have computed the same."""
+    return int(_current.rank.questions)
+
+
+def _noting_the_question(ask: Callable[..., Any]) -> Callable[..., Any]:
+    def noted(*arguments: Any) -> Any:
+        # Pricing a redistribution plans it for this rank, but the price is the same for all.
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        if not any(frame.f_code.co_name == "redistribute_cost" for frame in itertools.islice(frames, 10)):
+            _current.rank.questions += 1
+        return ask(*arguments)
+
+    return noted
 
 
 def _communicating_rank() -> Any:
@@ -143,6 +165,10 @@ class _Group(threaded.ProcessLocalGroup):  # type: ignore[misc]
     @property
     def key(self) -> str:
         return str(dist.get_process_group_ranks(self))
+
+    def rank(self) -> int:
+        _current.rank.questions += 1
+        return int(self._rank)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         options = dist.AllreduceOptions()

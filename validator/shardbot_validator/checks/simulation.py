@@ -16,11 +16,11 @@ from shardbot_validator.cases.reference import Reference, reference
 from shardbot_validator.checks.comparison import Held, differing, spec_problem
 from shardbot_validator.checks.fragility import what_it_needs
 from shardbot_validator.checks.ranks import Stopped, World
-from shardbot_validator.checks.shapes import share_shape_inference
+from shardbot_validator.checks.sharing import share_propagation
 from shardbot_validator.report.rules import Needs, Status
+from shardbot_validator.results import SOME_RANKS
 
 WRONG_VALUES = "wrong values"
-SOME_RANKS = "raises on some ranks only, which hangs a real job"
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def in_float64(case: Case) -> Case:
 
 class Simulator:
     def __init__(self, device: str, *, collectives: bool = True) -> None:
-        share_shape_inference()
+        share_propagation()
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         self.device = device
         self._collectives = collectives

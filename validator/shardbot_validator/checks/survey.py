@@ -1,5 +1,7 @@
 """Checks one op on one tree: every case, then the oracle."""
 
+import time
+from collections import defaultdict
 from typing import Any
 
 from shardbot_validator import coverage
@@ -7,7 +9,7 @@ from shardbot_validator.cases.calls import Call, overload
 from shardbot_validator.cases.plan import cases_for
 from shardbot_validator.cases.reference import reference
 from shardbot_validator.cases.selection import Selector
-from shardbot_validator.checks import shapes
+from shardbot_validator.checks import sharing
 from shardbot_validator.checks.oracle import missing_rules
 from shardbot_validator.checks.simulation import Simulator
 from shardbot_validator.registry import needs_cuda
@@ -32,10 +34,11 @@ def survey(op: str, recorded: list[dict[str, Any]], scope: dict[str, Any], crash
         return Survey(no_cases=reason[:200])
     coverage.reset()
     simulator = Simulator(within.device, collectives=within.profile != "pytorch")
-    results, unruled = [], {}
+    results, unruled = [], defaultdict(list)
     for entry in chosen:
-        leave_breadcrumb(entry.program.call.key)
-        for case in cases_for(entry, within):
+        breadcrumb = f"dtensor {entry.program.call.key}"
+        leave_breadcrumb(breadcrumb)
+        for case in cases_for(entry, within) if breadcrumb not in crashing else ():
             try:
                 reference(case.program, within.device)
             except Exception:  # A producer's result lies outside the op's domain, or a view cannot be written.
@@ -56,16 +59,16 @@ def survey(op: str, recorded: list[dict[str, Any]], scope: dict[str, Any], crash
                     case=case.to_json() if wrong else None,
                 )
             )
-            if outcome.status in ("communicates", "refuses") and is_plain and len(case.mesh) == 1:
-                unruled[tuple(outcome.inputs)] = None
+            if outcome.status in ("communicates", "refuses") and is_plain and case.mesh == (within.world_size or 2,):
+                unruled[tuple(outcome.inputs)].append(entry.program)
     missing = {}
     if not within.incorrect_only and ORACLE not in crashing:
         leave_breadcrumb(ORACLE)
-        choices = [choice for choice in unruled if set(choice) != {"R"}]
-        missing = missing_rules([entry.program for entry in chosen], choices, within.world_size or 2, within.device)
+        missing = missing_rules([entry.program for entry in chosen], unruled, within.world_size or 2, within.device)
     return Survey(
         results=results,
         missing={", ".join(choice): outputs for choice, outputs in missing.items()},
-        propagated=sorted(shapes.propagated),
+        propagated=sorted(sharing.propagated),
+        seconds=round(time.process_time(), 2),
         executed=coverage.executed(),
     )

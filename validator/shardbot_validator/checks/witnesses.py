@@ -95,6 +95,7 @@ def _witness(case: Case, outcome: Outcome, device: str) -> Witness:
         case=case.to_json(),
         detail=detail,
         symptom=symptom,
+        needs=outcome.needs,
         example=_example(case, outcome, outputs[outcome.output]),
         repro=write_repro(case, outcome, outputs, title, _repro_device(case, device)),
     )

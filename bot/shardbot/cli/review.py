@@ -1,0 +1,183 @@
+"""`shardbot validate` and `shardbot diff`."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+
+from shardbot.errors import UsageError
+from shardbot.render.comment import render_comment
+from shardbot.render.page import render_page
+from shardbot.render.registry import print_registry
+from shardbot.render.terminal import print_report
+from shardbot.review.changes import read_change
+from shardbot.review.diff import diff_builds, diff_change
+from shardbot.review.engine import TaskFailed
+from shardbot.review.host import Host
+from shardbot.review.options import Options
+from shardbot.review.reports import dump_report
+from shardbot.review.validate import read_registry, validate_ops
+from shardbot.review.xfails import apply_patch
+from shardbot_validator.report import Report
+
+_EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
+_WRITERS: dict[str, Callable[[Report], str]] = {"json": dump_report, "markdown": render_comment, "html": render_page}
+_POSITIVE = click.IntRange(min=1)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+_SHARED = [
+    click.option("--op", "named", multiple=True, metavar="OP,...", help="Op names or globs."),
+    click.option("--all-registered", is_flag=True, help="Every overload that has a rule or a decomposition."),
+    click.option("--repo", type=click.Path(path_type=Path), help="A PyTorch checkout, laid over the built torch."),
+    click.option("--python", default=sys.executable, metavar="EXE", help="The Python whose torch is the build."),
+    click.option(
+        "--profile",
+        type=click.Choice(["default", "pytorch"]),
+        default="default",
+        help="pytorch: the scope of PyTorch's own validator.",
+    ),
+    click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", show_default=True),
+    click.option("--dtype", type=click.Choice(["float32", "float64", "float16", "bfloat16"]), help="Of the samples."),
+    click.option("--world-size", type=click.IntRange(2, 16), help="Use one mesh, of this many ranks."),
+    click.option("--max-samples", type=_POSITIVE, help="Samples per op, before variations."),
+    click.option("--incorrect-only", is_flag=True, help="Do not look for missing rules."),
+    click.option(
+        "--allow-composite", is_flag=True, help="In the pytorch profile, use samples that make several calls."
+    ),
+    click.option(
+        "--show-repro",
+        type=int,
+        is_flag=False,
+        flag_value=1,
+        default=0,
+        metavar="[N]",
+        help="Print N repros per op; -1 for all.",
+    ),
+    click.option("--seed", type=int, default=0, show_default=True),
+    click.option("--jobs", type=_POSITIVE, help="Ops checked at once.  [default: one per core]"),
+    click.option(
+        "--op-seconds", type=_POSITIVE, default=Options.op_seconds, show_default=True, help="CPU limit per op."
+    ),
+    click.option("--xfails/--no-xfails", default=True, help="Run the checkout's xfail tests."),
+    click.option("--json", type=_FILE, help="Write the report as JSON."),
+    click.option("--markdown", type=_FILE, help="Write the report as a PR comment."),
+    click.option("--html", type=_FILE, help="Write the report as one self-contained page."),
+    click.option("-v", "--verbose", count=True, help="Log more; twice for the validator's own output."),
+    click.option("-q", "--quiet", is_flag=True, help="No progress bar, and only errors in the log."),
+]
+
+
+def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_SHARED):
+        command = option(command)
+    return command
+
+
+def _options(given: dict[str, Any], ops: tuple[str, ...]) -> Options:
+    for name in _WRITERS:
+        # Checked first, so that a long run is not lost to a typo.
+        if given[name] and not os.access(given[name] if given[name].exists() else given[name].parent, os.W_OK):
+            raise UsageError(f"--{name}: cannot write {given[name]}")
+    return Options(ops=ops, **{option.name: given[option.name] for option in fields(Options) if option.name in given})
+
+
+@contextlib.contextmanager
+def _host(given: dict[str, Any]) -> Iterator[Host]:
+    level = logging.ERROR if given["quiet"] else max(logging.DEBUG, logging.WARNING - 10 * given["verbose"])
+    logging.basicConfig(level=level, format="%(levelname)s %(message)s")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # Unwinds, and so ends the validators.
+    console = Console(stderr=True)
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    stages: dict[str, TaskID] = {}
+    with Progress(*columns, console=console, transient=True, disable=given["quiet"] or not console.is_terminal) as bar:
+
+        def show(stage: str, done: int, total: int) -> None:
+            if stage not in stages:
+                stages[stage] = bar.add_task(stage)
+            bar.update(stages[stage], completed=done, total=total)
+            logging.getLogger("shardbot").info("%s: %d of %d", stage, done, total)
+
+        host = Host(python=given["python"], progress=show)
+        try:
+            yield replace(host, jobs=given["jobs"] or host.jobs)
+        finally:
+            host.cancelled.set()
+
+
+def _finish(report: Report, given: dict[str, Any]) -> NoReturn:
+    for name, write in _WRITERS.items():
+        if given[name]:
+            given[name].write_text(write(report), encoding="utf-8")
+    print_report(report, Console(), repros=given["show_repro"], incorrect_only=given["incorrect_only"])
+    sys.exit(_EXIT_STATUS[report.verdict])
+
+
+@click.command()
+@click.argument("ops", nargs=-1, metavar="[OP]...")
+@click.option("--rev", help="The commit of --repo to validate.  [default: the working tree]")
+@click.option("--report", "summary", is_flag=True, help="Count the ops in each of DTensor's registries.")
+@click.option("--report-full", is_flag=True, help="As --report, and list them.")
+@_with_shared_options
+def validate(ops: tuple[str, ...], rev: str | None, summary: bool, report_full: bool, **given: Any) -> None:
+    """Check ops' sharding rules against the plain ops.
+
+    OP is an OpInfo name (squeeze, nn.functional.mse_loss) or its short form, an aten name with or without its
+    overload, a comma list or a glob. Exits 0 if no rule is incorrect, 1 if one is, 3 if an op could not be checked.
+    """
+    options = _options(given, ops + given["named"])
+    if rev and not given["repo"]:
+        raise UsageError("--rev needs --repo")
+    if not (options.ops or options.all_registered or summary or report_full):
+        raise UsageError("name an op, such as `shardbot validate squeeze`, or pass --all-registered")
+    change = read_change(given["repo"], rev or "HEAD", rev) if given["repo"] else None
+    with _host(given) as host:
+        if summary or report_full:
+            try:
+                print_registry(read_registry(change, options, host), Console(), listing=report_full)
+            except TaskFailed as failure:
+                raise UsageError(f"the tree does not import: {failure}") from failure
+            if not (options.ops or options.all_registered):
+                return
+        report = validate_ops(change, options, host)
+    _finish(report, given)
+
+
+@click.command()
+@click.option("--base", metavar="REV", help="The commit to compare with, such as the merge base.")
+@click.option("--head", metavar="REV", help="The changed commit.  [default: the working tree]")
+@click.option("--base-python", metavar="EXE", help="With --head-python: compare two built torches.")
+@click.option("--head-python", metavar="EXE")
+@click.option("--fail-fast", is_flag=True, help="Stop at the first confirmed blocking finding.")
+@click.option("--xfails-block", is_flag=True, help="Fail on new xfail flips too.")
+@click.option("--fix", is_flag=True, help="Apply the xfail patch to the working tree.")
+@_with_shared_options
+def diff(
+    base: str | None, head: str | None, base_python: str | None, head_python: str | None, fix: bool, **given: Any
+) -> None:
+    """Check what a change does to the sharding rules and the xfail lists.
+
+    Exits 1 only if a rule is newly incorrect, and 3 if that could not be told.
+    """
+    options, repo = _options(given, given["named"]), given["repo"] or Path()
+    with _host(given) as host:
+        if base_python and head_python and not (base or head or fix or given["repo"]):
+            report = diff_builds(base_python, head_python, options, host)
+        elif base and not (base_python or head_python):
+            report = diff_change(read_change(repo, base, head), options, host)
+        else:
+            raise UsageError("pass either --base REV [--head REV], or both --base-python and --head-python")
+    try:
+        _finish(report, given)
+    finally:
+        if fix and report.xfail_patch:
+            apply_patch(repo, report.xfail_patch)
+            click.echo("Applied the xfail patch to the working tree.", err=True)

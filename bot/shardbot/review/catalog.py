@@ -1,0 +1,170 @@
+"""The calls that OpInfo's samples make, recorded on demand and cached.
+
+Recording runs in a tree without the commit's DTensor files, so one recording serves every commit on a build.
+"""
+
+import contextlib
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from shardbot.review.cache import Cache, digest
+from shardbot.review.changes import DTENSOR
+from shardbot.review.checker import parse
+from shardbot.review.engine import Engine, TaskFailed, start_engine
+from shardbot.review.host import Host
+from shardbot.review.options import Options
+from shardbot.review.pool import each_done
+from shardbot.review.trees import Tree, lay_out
+from shardbot_validator.names import family
+from shardbot_validator.scope import Scope
+
+log = logging.getLogger(__name__)
+
+_NAMES_PER_TASK = 16
+_OPS_PER_TASK = 6
+_MAX_CALLS_PER_OP = 60
+
+
+@dataclass(frozen=True)
+class _Recorded:
+    calls: list[dict[str, Any]]
+    named: bool
+
+
+def _batches(items: list[str], size: int) -> list[tuple[str, ...]]:
+    return [tuple(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+class Catalog:
+    """Not thread-safe. Its methods raise TaskFailed if OpInfo does not import."""
+
+    def __init__(self, tree: Tree, options: Options, host: Host, stack: contextlib.ExitStack) -> None:
+        self._tree, self._host, self._stack = tree, host, stack
+        self._cache = Cache(host.cache)
+        self._is_peer_profile = options.profile == "pytorch"
+        as_peer = (options.dtype, options.max_samples, options.allow_composite)
+        dtype, max_samples, composite = as_peer if self._is_peer_profile else (None, None, False)
+        self._how = {
+            "profile": options.profile,
+            "dtype": dtype,
+            "max_samples": max_samples,
+            "allow_composite": composite,
+        }
+        self.key = tree.key("torch/")
+        self._engine: Engine | None = None
+        self._families: dict[str, list[str]] | None = None
+        self._recorded: dict[str, dict[str, _Recorded]] = {}
+
+    def _started(self) -> Engine:
+        if self._engine is None:
+            self._engine = self._stack.enter_context(start_engine(self._tree, self._host))
+            self._engine.call("cases.recording:load", fork=False)
+        return self._engine
+
+    @property
+    def opinfos(self) -> dict[str, list[str]]:
+        """Each OpInfo name, with the families of ops that it is written for."""
+        if self._families is None:
+            if (stored := self._cache.get(key := ("opinfos", self.key))) is None:
+                stored = self._started().call("cases.recording:opinfo_families", fork=False)
+                self._cache.put(key, stored)
+            self._families = parse(dict[str, list[str]], stored)
+        return self._families
+
+    def _in_batches(self, task: str, stage: str, names: list[str], size: int, arguments: Any) -> dict[str, Any]:
+        """One result per name. A batch that fails is tried name by name, and a name that fails is left out."""
+        engine = self._started()
+
+        def run(batch: tuple[str, ...]) -> dict[str, Any]:
+            try:
+                return parse(dict[str, Any], engine.call(task, **arguments(list(batch))))
+            except TaskFailed as failure:
+                log.info("%s failed for %s: %r", stage, batch, str(failure))
+                return {name: found for one in batch if len(batch) > 1 for name, found in run((one,)).items()}
+
+        return {
+            name: found
+            for _, done in each_done(run, _batches(names, size), stage, self._host)
+            for name, found in done.items()
+        }
+
+    def _record(self, names: Iterable[str]) -> None:
+        keys = {name: ("calls", self.key, self._how, name) for name in names if name not in self._recorded}
+        stored = {name: self._cache.get(key) for name, key in keys.items()}
+        if missing := [name for name, found in stored.items() if found is None]:
+            recorded = self._in_batches(
+                "cases.recording:record",
+                "Recording samples",
+                missing,
+                _NAMES_PER_TASK,
+                lambda batch: {"names": batch, **self._how},
+            )
+            for name in recorded.keys() & missing:
+                stored[name] = recorded[name]
+                self._cache.put(keys[name], recorded[name])
+        self._recorded |= {name: parse(dict[str, _Recorded], found or {}) for name, found in stored.items()}
+
+    def ops_named_by(self, names: Collection[str]) -> dict[str, list[str]]:
+        self._record(names)
+        return {name: [op for op, recorded in self._recorded[name].items() if recorded.named] for name in names}
+
+    def all_ops(self) -> set[str]:
+        self._record(self.opinfos)
+        return {op for ops in self._recorded.values() for op, recorded in ops.items() if recorded.calls}
+
+    def _gather(self, families: Collection[str], sources: Iterable[str], own_only: bool) -> dict[str, list[Any]]:
+        self._record(sources := sorted(sources))
+        by_op: dict[str, list[Any]] = {}
+        entries = [(name, op, recorded) for name in sources for op, recorded in self._recorded[name].items()]
+        for name, op, recorded in sorted(entries, key=lambda entry: -len(entry[2].calls)):
+            if family(op) in families and (family(op) in self.opinfos[name] or not own_only):
+                by_op.setdefault(op, []).extend(recorded.calls)
+        gathered: dict[str, list[Any]] = {}
+        for op, calls in by_op.items():
+            gathered.setdefault(family(op), []).extend(calls if self._is_peer_profile else calls[:_MAX_CALLS_PER_OP])
+        return {name: calls for name, calls in gathered.items() if calls}
+
+    def calls(self, ops: Iterable[str], asked: Collection[str] = ()) -> dict[str, list[Any]]:
+        """For each family of `ops`, the calls of its own OpInfos or, if those make none, of all OpInfos.
+
+        The peer's profile uses the `asked` OpInfos instead, where they reach the family.
+        """
+        left = {family(op) for op in ops}
+        found = self._gather(left, asked, own_only=False) if self._is_peer_profile else {}
+        left -= found.keys()
+        found |= self._gather(
+            left, (name for name, own in self.opinfos.items() if left.intersection(own)), own_only=True
+        )
+        left -= found.keys()
+        return found | self._gather(left, self.opinfos if left else (), own_only=False)
+
+    def reach(self, ops: Collection[str], ruled: Collection[str]) -> dict[str, list[str]]:
+        """The ops that each op's decomposition reaches, down to those that are `ruled`."""
+        key = ("reach", self.key, self._how, digest(sorted(ops), sorted(ruled)))
+        if (stored := self._cache.get(key)) is None:
+            calls, scope = self.calls(ops), asdict(Scope(profile=str(self._how["profile"])))
+
+            def arguments(batch: list[str]) -> dict[str, Any]:
+                return {
+                    "recorded": {op: calls.get(family(op), []) for op in batch},
+                    "ruled": sorted(ruled),
+                    "scope": scope,
+                }
+
+            stored = self._in_batches(
+                "cases.reach:reach", "Tracing decompositions", sorted(ops), _OPS_PER_TASK, arguments
+            )
+            self._cache.put(key, stored)
+        return parse(dict[str, list[str]], stored)
+
+
+@contextlib.contextmanager
+def open_catalog(tree: Tree, options: Options, host: Host) -> Iterator[Catalog]:
+    outside = {
+        path: file for path, file in tree.files.items() if path.startswith("torch/") and not path.startswith(DTENSOR)
+    }
+    files = {path: content for path, content in outside.items() if content is not None}
+    with contextlib.ExitStack() as stack:
+        yield Catalog(stack.enter_context(lay_out(tree.build, files, deleted=outside)), options, host, stack)

@@ -1,0 +1,100 @@
+"""The validator's tasks on one tree, with each reply validated."""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from shardbot.review.engine import Engine, TaskFailed, start_engine
+from shardbot.review.host import Host
+from shardbot.review.options import Options
+from shardbot.review.trees import Tree
+from shardbot_validator.results import Confirmation, Registry, Survey, Witness
+from shardbot_validator.scope import Scope
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_MAX_CRASHES = 4
+_IMPORT_SECONDS = 120
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def parse(kind: type[T], reply: object) -> T:
+    try:
+        return _adapter(kind).validate_python(reply)  # type: ignore[no-any-return,arg-type]
+    except ValidationError as error:
+        raise TaskFailed(f"the validator's reply is malformed: {error.errors()[0]['msg']}") from error
+
+
+class Checker:
+    """Starts importing its tree at once, in the background. Each method raises TaskFailed if the tree does not import."""
+
+    def __init__(self, engine: Engine, options: Options, slots: threading.Semaphore, measure_coverage: bool) -> None:
+        self.tree = engine.tree
+        self.ran_foreign_code = False
+        """Set once a script from another tree has run here: later replies are no longer this tree's alone."""
+        self._engine = engine
+        self._limits: dict[str, Any] = {"cpu_seconds": options.op_seconds, "memory_mib": options.op_memory_mib}
+        self._slots = slots
+        starter = ThreadPoolExecutor(1)
+        self._started = starter.submit(
+            engine.call, "startup:start", fork=False, cpu_seconds=_IMPORT_SECONDS, measure_coverage=measure_coverage
+        )
+        starter.shutdown(wait=False)
+
+    def _call(self, kind: type[T], task: str, **arguments: Any) -> T:
+        self._started.result()
+        with self._slots:
+            return parse(kind, self._engine.call(task, **self._limits, **arguments))
+
+    def registry(self) -> Registry:
+        return self._call(Registry, "registry:describe", produced=self._started.result())
+
+    def survey(self, op: str, recorded: list[Any], scope: Scope) -> Survey:
+        """A call that kills the process is left out and counted, so that the op's other calls are still checked."""
+        crashing: list[str] = []
+        while True:
+            try:
+                survey = self._call(
+                    Survey, "checks.survey:survey", op=op, recorded=recorded, scope=asdict(scope), crashing=crashing
+                )
+                return replace(survey, crashes=sum(crumb.startswith("dtensor") for crumb in crashing))
+            except TaskFailed as failure:
+                log.info("%s: %r at %r", op, str(failure), failure.breadcrumb)
+                if not (str(failure).startswith("crashed") and failure.breadcrumb) or len(crashing) == _MAX_CRASHES:
+                    raise
+                crashing.append(failure.breadcrumb)
+
+    def write_up(self, cases: list[Any], device: str, *, every_step: bool = False) -> list[list[Witness]]:
+        arguments = {"cases": cases, "device": device, "every_step": every_step}
+        try:
+            return self._call(list[list[Witness]], "checks.witnesses:write_up", shrinking=True, **arguments)
+        except TaskFailed as failure:
+            log.info("shrinking failed, so the cases keep their size: %r", str(failure))
+            return self._call(list[list[Witness]], "checks.witnesses:write_up", shrinking=False, **arguments)
+
+    def replay(self, cases: list[Any], device: str) -> list[bool]:
+        return self._call(list[bool], "checks.witnesses:replay", cases=cases, device=device) if cases else []
+
+    def confirm(self, repros: list[str]) -> list[Confirmation]:
+        return self._call(list[Confirmation], "checks.confirmation:confirm", repros=repros) if repros else []
+
+
+@contextlib.contextmanager
+def start_checker(
+    tree: Tree, options: Options, host: Host, slots: threading.Semaphore, *, measure_coverage: bool = False
+) -> Iterator[Checker]:
+    """`slots` bounds the tasks that run at once, over all the trees that share it."""
+    with start_engine(tree, host) as engine:
+        yield Checker(engine, options, slots, measure_coverage)
