@@ -8,7 +8,7 @@ from datetime import date
 from html.parser import HTMLParser
 from urllib.parse import unquote, urljoin, urlsplit
 
-import remotezip
+import remotezip  # type: ignore[import-untyped]
 import requests
 from packaging.tags import sys_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename

@@ -1,0 +1,7 @@
+"""The bot as three jobs of a GitHub Actions workflow, with no server and no database.
+
+    plan (may write, runs no PR code) -> review (runs PR code, may only read) -> publish (may write, runs no PR code)
+
+The plan goes from job to job as an output of the first, so PR code cannot change which PR and commit are published
+to. What the service keeps in its database, approvals and waivers, is read from the PR's comments.
+"""

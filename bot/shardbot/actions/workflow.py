@@ -1,0 +1,114 @@
+"""What the jobs share: the run that they are part of, and the plan."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel
+
+from shardbot.errors import UsageError
+from shardbot.github.client import Client
+from shardbot.github.commands import Command, Validate, Waive, parse_command
+from shardbot.github.connection import TokenConnection, retried
+from shardbot.github.events import Request, requests_in
+from shardbot.github.gate import Outcome, publish, reply
+from shardbot.github.records import Comment, Pull
+from shardbot.jobs.records import Commits
+from shardbot.render.comment import Waiver
+from shardbot.settings import Settings
+
+
+class Plan(BaseModel):
+    subject: str
+    """A PR's number, or a merge queue's branch."""
+    commits: Commits
+    command: Validate = Validate()
+    request: Request | None = None
+    """The comment to answer."""
+
+    @property
+    def number(self) -> int | None:
+        return int(self.subject) if self.subject.isdecimal() else None
+
+
+@dataclass(frozen=True)
+class StoredCheck:
+    open: bool
+    title: str
+    summary: str
+
+    @property
+    def blocked(self) -> bool:
+        return self.title.startswith(("Blocked", "Would block"))
+
+
+class _Client(Client):
+    @retried
+    def comments_on(self, number: int) -> list[Comment]:
+        return list(map(Comment.model_validate, self._pages(f"/issues/{number}/comments")))
+
+    @retried
+    def check(self, head: str, name: str) -> StoredCheck | None:
+        for run in self._call("GET", f"/commits/{head}/check-runs", check_name=name)["check_runs"]:
+            if run["app"]["slug"] == self.connection.login().removesuffix("[bot]"):
+                output = run["output"]
+                return StoredCheck(run["status"] != "completed", output["title"] or "", output["summary"] or "")
+        return None
+
+
+@dataclass(frozen=True)
+class Workflow:
+    settings: Settings
+    client: _Client
+    url: str
+    """Of this run's page, which has the report as an artifact."""
+
+    @classmethod
+    def of(cls, settings: Settings, environ: Mapping[str, str]) -> "Workflow":
+        names = ("GITHUB_API_URL", "GITHUB_TOKEN", "GITHUB_REPOSITORY", "GITHUB_SERVER_URL", "GITHUB_RUN_ID")
+        api, token, repository, server, run_id = (variable(environ, name) for name in names)
+        client = _Client(TokenConnection(api, token), repository)
+        return cls(settings, client, f"{server}/{repository}/actions/runs/{run_id}")
+
+    def pull(self, subject: str) -> Pull | None:
+        """None unless it is open."""
+        if not subject.isdecimal():
+            return next((group for group in self.client.merge_groups() if group.head.ref == subject), None)
+        pull = self.client.pull(int(subject))
+        return pull if pull and pull.state == "open" else None
+
+    def maintainers_commands(self, number: int) -> Iterator[tuple[str, Command]]:
+        writers: dict[str, bool] = {}
+        for comment in self.client.comments_on(number):
+            for request in requests_in(comment, name=self.settings.name):
+                if request.user not in writers:
+                    writers[request.user] = self.client.can_write(request.user)
+                if writers[request.user]:
+                    yield request.user, parse_command(request.line)
+
+    def waivers(self, number: int) -> dict[str, Waiver]:
+        commands = self.maintainers_commands(number)
+        return {it.finding: Waiver(by=user, reason=it.reason) for user, it in commands if isinstance(it, Waive)}
+
+    def blocked_below(self, pull: Pull) -> list[int]:
+        lower = filter(None, (self.pull(str(number)) for number in pull.below))
+        checks = {other.number: self.client.check(other.head.sha, self.settings.name) for other in lower}
+        return [number for number, check in checks.items() if check and check.blocked]
+
+    def show(self, outcome: Outcome, *, head: str | None, number: int | None) -> None:
+        summary = f"{outcome.check.summary}\n\n[Workflow run]({self.url})"
+        signed = replace(outcome, check=replace(outcome.check, summary=summary, details_url=self.url))
+        publish(self.client, signed, name=self.settings.name, head=head, number=number)
+
+    def owns(self, check: StoredCheck | None) -> bool:
+        """False once a later run has taken the check over."""
+        return check is not None and check.summary.endswith(f"({self.url})")
+
+    def answer(self, request: Request | None, text: str, *, number: int | None) -> None:
+        if request and number:
+            reply(self.client, text, number=number, request_id=request.id)
+
+
+def variable(environ: Mapping[str, str], name: str) -> str:
+    if not environ.get(name):
+        raise UsageError(f"{name} is not set: this command is a step of a GitHub Actions workflow")
+    return environ[name]

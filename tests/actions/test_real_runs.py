@@ -1,0 +1,54 @@
+"""The workflows' own scripts, in bash, with real torch."""
+
+import pytest
+import yaml
+
+from tests.actions.runner import Run
+from tests.adopt.rehearsal import open_wrong_pull
+from tests.builds.index import Index
+from tests.checkout import Checkout
+from tests.programs import require_sandbox
+from tests.standin import StandIn
+from tests.standin.service import ROOT
+
+
+def test_a_command_on_a_wrong_rule_goes_through_the_sandbox_to_a_failing_check(tmp_path):
+    require_sandbox()
+    with StandIn(Checkout(tmp_path / "origin").root) as github:
+        number, head = open_wrong_pull(github)
+        github.comment(number, "@shardbot validate aten.amin.default")
+        Run(tmp_path, github=github, settings="mode = 'blocking'\ndevice = 'cpu'", shell=True).all()
+        reply = github.comments_on(number)[-1]["body"]
+    assert "Blocked" in reply
+    assert "Smallest case found: `aten.amin.default(" in reply
+    assert [check["conclusion"] for check in github.checks_on(head)] == ["failure"]
+
+
+def test_the_audit_compares_the_newest_nightly_with_the_one_before(tmp_path):
+    with Index(tmp_path / "wheels") as index:
+
+        def audit(status):
+            run = Run(tmp_path, workflow="audit.yml", values={"vars.NIGHTLY_INDEX": index.url}, shell=True)
+            steps = run.workflow["jobs"]["audit"]["steps"]
+            steps[-2]["run"] += " --op aten.neg.default"
+            steps[-2]["env"]["SHARDBOT_DEVICE"] = "cpu"
+            if status:
+                steps.pop()
+            run.job("audit", status=status)
+            return run
+
+        index.publish("2.14.0.dev20260101", "a" * 40)
+        assert "needs two wheels" in audit(2).log
+        for day in (2, 3):  # The oldest is no working torch, so the audit would not pass on it.
+            index.publish(f"2.14.0.dev2026010{day}", "a" * 40, runs=True)
+        run = audit(0)
+    assert "No new incorrect sharding rules" in (run.folder / "audit/summary").read_text()
+    assert "aten.neg.default" in (run.artifact / "report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["plan", "review", "publish"])
+def test_no_job_checks_a_pr_out_and_the_one_that_runs_its_code_can_only_read(name):
+    job = yaml.safe_load((ROOT / ".github/workflows/review.yml").read_text())["jobs"][name]
+    assert "checkout" not in str(job)
+    assert "secrets" not in str(job)
+    assert ("actions review" in str(job)) == (job["permissions"] == {"contents": "read"})
