@@ -18,9 +18,9 @@ __all__ = ["GITHUB", "Fault", "StandIn", "eventually", "needs"]
 
 def eventually(condition, *, timeout=120):
     """The first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > timeout:
             raise TimeoutError(f"still not so after {timeout} s")
-        time.sleep(0.05)
+        time.sleep(min(0.1 + waited / 20, 1))
     return value

@@ -174,7 +174,9 @@ class StandIn(State):
             "CONTENT_LENGTH": str(len(body)),
         }
         pipe = asyncio.subprocess.PIPE
-        backend = await asyncio.create_subprocess_exec("git", "http-backend", env=env, stdin=pipe, stdout=pipe)
+        backend = await asyncio.create_subprocess_exec(
+            "git", "http-backend", env=env, stdin=pipe, stdout=pipe, stderr=pipe
+        )
         head, _, content = (await backend.communicate(body))[0].partition(b"\r\n\r\n")
         headers = dict(line.split(": ", 1) for line in head.decode().splitlines())
         return web.Response(body=content, status=int(headers.pop("Status", "200")[:3]), headers=headers)

@@ -15,10 +15,9 @@ from shardbot.github.records import Pull
 from shardbot.jobs import decisions, metrics
 from shardbot.jobs.answers import Answers
 from shardbot.jobs.coordinator import Coordinator
-from shardbot.jobs.records import Commits, Run, Standing, Subject
+from shardbot.jobs.records import Run, Standing, Subject
 from shardbot.render.comment import after_waivers
 from shardbot.review.cache import digest
-from shardbot.review.changes import touches_dtensor
 
 log = structlog.get_logger()
 
@@ -96,24 +95,9 @@ class _Look:
         if pull is None or pull.state == "closed":
             subject.head, subject.commits, subject.below = None, None, []
         else:
-            subject.commits, subject.touches_dtensor = self._compare(pull)
+            subject.commits, subject.touches_dtensor = self.coordinator.mirror(subject.repository).pin(pull)
             subject.head, subject.below = pull.head.sha, pull.below
         subject.fingerprint = fingerprint
-
-    def _compare(self, pull: Pull) -> tuple[Commits | None, bool]:
-        compared = self.client.compare(pull.base.sha, pull.head.sha)
-        if compared is None:
-            return None, False
-        default = self.client.about().default_branch
-        trunk = None if pull.base.ref == default else self.client.compare(default, compared.merge_base)
-        commits = Commits(base=compared.merge_base, head=pull.head.sha, trunk=(trunk or compared).merge_base)
-        if compared.paths is not None:
-            return commits, touches_dtensor(compared.paths)
-        try:
-            return commits, touches_dtensor(self.coordinator.mirror(self.subject.repository).changed_paths(commits))
-        except OSError as error:  # Not knowing is never "no DTensor files".
-            log.warning("cannot list the changed files", error=str(error))
-            return commits, True
 
     def _runs(self) -> list[Run]:
         return self.store.runs_at(self.subject.key, self.subject.commits) if self.subject.commits else []

@@ -21,14 +21,17 @@ def gpus() -> list[int]:
     return sorted(int(path.name.removeprefix("nvidia")) for path in Path("/dev").glob("nvidia[0-9]*"))
 
 
+def uses_cpu(device: str) -> bool:
+    return device == "cpu" or (device == "auto" and (not gpus() or "+cpu" in importlib.metadata.version("torch")))
+
+
 @contextlib.contextmanager
 def claim_gpu(device: str) -> Iterator[int | None]:
     """A GPU that no other worker on this machine has, or None for the CPU."""
-    present = gpus()
-    if device == "cpu" or (device == "auto" and (not present or "+cpu" in importlib.metadata.version("torch"))):
+    if uses_cpu(device):
         yield None
         return
-    wanted = [gpu for gpu in present if device in ("auto", "cuda", f"cuda:{gpu}")]
+    wanted = [gpu for gpu in gpus() if device in ("auto", "cuda", f"cuda:{gpu}")]
     if not wanted:
         raise UsageError(f"this machine has no GPU for the device {device}: no /dev/nvidia{device[5:] or '0'}")
     for gpu in wanted:

@@ -9,10 +9,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import structlog
+
 from shardbot.github.client import Client
+from shardbot.github.records import Pull
 from shardbot.jobs.records import Commits
-from shardbot.review.changes import TESTS, WATCHED, Change, read_change
+from shardbot.review.changes import TESTS, WATCHED, Change, read_change, touches_dtensor
 from shardbot.review.watchdog import disk_bytes
+
+log = structlog.get_logger()
 
 LIMIT_BYTES = 1 << 30
 _GIT_SECONDS = 600
@@ -25,7 +30,21 @@ class Mirror:
     client: Client
     limit_bytes: int = LIMIT_BYTES
 
-    def changed_paths(self, commits: Commits) -> list[str]:
+    def pin(self, pull: Pull) -> tuple[Commits | None, bool]:
+        """The commits that a PR stands for, if it has a merge base, and whether it touches DTensor."""
+        compared = self.client.compare(pull.base.sha, pull.head.sha)
+        if compared is None:
+            return None, False
+        default = self.client.about().default_branch
+        trunk = None if pull.base.ref == default else self.client.compare(default, compared.merge_base)
+        commits = Commits(base=compared.merge_base, head=pull.head.sha, trunk=(trunk or compared).merge_base)
+        try:
+            return commits, touches_dtensor(self._changed_paths(commits) if compared.paths is None else compared.paths)
+        except OSError as error:  # Not knowing is never "no DTensor files".
+            log.warning("cannot list the changed files", error=str(error))
+            return commits, True
+
+    def _changed_paths(self, commits: Commits) -> list[str]:
         with self._holding(commits) as env:
             listed = self._git(env, "diff", "--name-only", "--no-renames", "-z", commits.base, commits.head)
         return listed.split("\0")

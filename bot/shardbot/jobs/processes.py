@@ -82,7 +82,7 @@ def _worker(name: str, device: str, settings: Settings, engine: sa.Engine, confi
         )
         worker.heartbeat()  # Before it takes a job, or the coordinator would take that back.
         every(settings.worker_timeout_seconds / 6, worker.heartbeat)
-        log.info("worker ready", worker=name, device=worker.device, gpu=gpu, sandbox=settings.sandbox)
+        log.info("worker set up", worker=name, device=worker.device, gpu=gpu, sandbox=settings.sandbox)
         yield worker
         with contextlib.suppress(sa.exc.SQLAlchemyError):
             worker.heartbeat(leaving=True)
@@ -112,6 +112,7 @@ async def _until_stopped() -> None:
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    log.info("worker ready")
     await stopped.wait()
 
 

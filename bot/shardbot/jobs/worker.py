@@ -17,7 +17,6 @@ from shardbot.jobs.queues import Queues
 from shardbot.jobs.records import Device, Run
 from shardbot.jobs.store import Store
 from shardbot.review import diff
-from shardbot.review.cache import Cache
 from shardbot.review.changes import Change
 from shardbot.review.host import Host
 from shardbot.review.options import Options
@@ -54,8 +53,6 @@ class Worker:
             return
         except UsageError as error:
             report = run.order.commits.not_validated(str(error))
-        finally:
-            Cache(self.host.cache).trim()
         self.store.split_run(run_id, 1)  # In case it ended before that was decided.
         self.store.add_part(run_id, part, report, self.device)
         self.queues.look_at(run.order.repository, run.order.subject)

@@ -1,0 +1,94 @@
+"""Conversations in which GitHub, the network or the service itself fails."""
+
+import math
+
+import pytest
+
+from tests.service.pulls import commit, open_pull, scripted_service
+from tests.standin import Fault
+
+
+@pytest.fixture(scope="module")
+def bot(github, tmp_path_factory):
+    with scripted_service(github, tmp_path_factory.mktemp("bot"), sweep_seconds=1) as bot:
+        yield bot
+
+
+@pytest.fixture(autouse=True)
+def _no_faults_left(github):
+    yield
+    github.faults.clear()
+
+
+def concluded(bot, head):
+    bot.until(lambda: any(check["conclusion"] for check in bot.github.checks_on(head)))
+    return bot.check(head)["conclusion"]
+
+
+def test_the_timer_makes_up_for_lost_deliveries(github, bot, monkeypatch):
+    monkeypatch.setattr(github, "on_delivery", lambda delivery: None)
+    number, head = open_pull(github, "wrong amax")
+    assert concluded(bot, head) == "failure"
+    assert "is waived" in bot.ask(number, "@shardbot waive id-amax on purpose")
+    assert bot.check(head)["conclusion"] == "success"
+    github.queue_for_merge(number, group := commit(github, "wrong cumsum"))
+    assert concluded(bot, group) == "failure"
+    assert len(github.comments_on(number)) == 3
+
+
+def test_errors_rate_limits_and_expired_tokens_leave_no_duplicate(github, bot):
+    bot.check(open_pull(github)[1])
+    github.tokens.clear()
+    github.faults += [
+        Fault("POST .*/issues/.*/comments", 502, times=2, after_effect=True),
+        Fault("POST .*/check-runs", None, after_effect=True),
+        Fault("PATCH .*/check-runs", 500, after_effect=True),
+        Fault("GET .*/compare", 429, headers={"retry-after": "1"}),
+        Fault("GET .*/pulls/", 403, message="secondary rate limit", headers={"retry-after": "1"}),
+        Fault("git-upload-pack", 503),
+    ]
+    number, head = open_pull(github, "wrong amax")
+    assert concluded(bot, head) == "failure"
+    assert len(bot.check(head)["annotations"]) == 1
+    bot.ask(number, "@shardbot help")
+    assert len(github.comments_on(number)) == 3
+    assert [fault for fault in github.faults if fault.times] == []
+
+
+def test_the_listener_starts_and_stores_while_github_is_down(github, bot):
+    github.faults.append(Fault("", 503, times=math.inf))
+    bot.kill()
+    bot.start()
+    number, head = open_pull(github, "wrong amax")
+    comment = github.comment(number, "@shardbot help")
+    assert bot.metric("shardbot_deliveries_total", status="202") == 2
+    bot.until(lambda: bot.metric("shardbot_looks_failed_total"))
+    github.faults.clear()
+    assert concluded(bot, head) == "failure"
+    assert len(bot.replies(number, comment)) == 1
+
+
+def test_a_killed_service_finishes_its_run_after_a_restart(github, bot, pause):
+    number, head = open_pull(github, pause.line, "wrong amax")
+    bot.until(pause.workers)
+    bot.kill()
+    pause.end()
+    bot.start()
+    assert concluded(bot, head) == "failure"
+    assert "Blocked" in bot.report(number)
+
+
+def test_a_job_that_keeps_failing_ends_as_not_validated_and_the_next_pr_is_served(github, bot):
+    number, head = open_pull(github, "raise")
+    assert concluded(bot, head) == "neutral"
+    assert "Not validated" in bot.report(number)
+    assert "failed 4 times" in bot.report(number)
+    assert concluded(bot, open_pull(github)[1]) == "success"
+
+
+def test_a_rerun_that_cannot_tell_leaves_the_block(github, bot):
+    number, head = open_pull(github, "wrong amax")
+    assert concluded(bot, head) == "failure"
+    github.faults.append(Fault(r"\.git/", 500, times=math.inf))
+    assert "Not validated" in bot.ask(number, "@shardbot validate")
+    assert bot.check(head)["conclusion"] == "failure"
