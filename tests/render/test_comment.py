@@ -28,7 +28,7 @@ def test_a_blocked_pr_gets_the_rule_its_smallest_case_its_line_and_how_to_waive_
 |:--|--:|--:|--:|
 | ❌ `cumsum` | 12 | **1 (+1)** | 0 |
 
-**`cumsum`: `S(0) → S(0)`** gives wrong values.
+**`cumsum`: `S(0) → S(0)`** is incorrect: wrong values.
 - Smallest case found: `aten.cumsum.default(a, -1)` on 2 ranks, with `a = [1., 2.]` as `S(0)`.
 - Expected `[1., 3.]`, got `[1., 2.]`.
 - Rule: `torch/distributed/tensor/_ops/_math_ops.py:412`

@@ -46,7 +46,9 @@ def _links_to_causes(sections: dict[summary.Section, list[summary.Cause]]) -> di
     for section, causes in sections.items():
         for number, cause in enumerate(causes, start=1):
             for finding in cause.findings:
-                links[finding.op].setdefault(f"{section}-{number}", f"{summary.TITLES[section]}: {finding.rule}")
+                links[finding.op].setdefault(
+                    f"{section}-{number}", f"{summary.TITLES[section]}: {summary.arrow(finding.rule)}"
+                )
     return links
 
 
@@ -66,6 +68,12 @@ def _details(op: OpResult, links: dict[str, str]) -> dict[str, Any]:
             for cell in op.grid
         ],
     }
+
+
+def _stacked(value: str) -> str:
+    """A nested list with each row on a line of its own."""
+    depth = min(len(value) - len(value.lstrip("[")), 8)
+    return re.sub(r"\], (\[+)", lambda row: f"],\n{row[1].rjust(depth)}", value)
 
 
 def _marked(value: str, other: str) -> list[tuple[str, bool]]:
@@ -92,7 +100,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(summary.FILTERS, marked=_marked)
+    environment.filters.update(summary.FILTERS, marked=_marked, stacked=_stacked)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = {"style": _inline_asset("page.css"), "script": _inline_asset("page.js")}
     return environment.get_template("page.html.jinja", globals={"titles": summary.TITLES, **assets})

@@ -108,6 +108,10 @@ def short_name(op: str) -> str:
     return op.removeprefix("aten.").removesuffix(".default")
 
 
+def arrow(rule: str) -> str:
+    return rule.replace("->", "→")
+
+
 def place(source: SourceLine) -> str:
     return f"{source.path}:{source.line}"
 
@@ -131,7 +135,7 @@ def run_facts(run: Run) -> list[str]:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    "arrow": lambda rule: rule.replace("->", "→"),
+    "arrow": arrow,
     "count": count_with_change,
     "place": place,
     "plural": plural,
