@@ -96,6 +96,8 @@ def choose(
             continue
         elif hit:
             ranked.append(((1, *order), Choice(name, f"{reached[hit]} ({affected[hit]})")))
+        elif not base.tests:
+            others.append(Choice(name, "the base has no such tests", targeted=False))
         elif before is None or test.op in changed_opinfos:
             ranked.append(((2, *order), Choice(name, "its OpInfo changed" if before else "it is a new test")))
         elif "*" in affected:

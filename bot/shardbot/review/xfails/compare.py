@@ -15,7 +15,7 @@ from shardbot.review.xfails.gates import learn_gates
 from shardbot.review.xfails.lists import ListedFile, Unreadable, read_lists
 from shardbot.review.xfails.outcome import XfailOutcome
 from shardbot.review.xfails.repair import repair
-from shardbot.review.xfails.suite import Index, Listing, Suite, in_parallel
+from shardbot.review.xfails.suite import Index, Listing, Outcome, Suite, in_parallel
 from shardbot.review.xfails.trials import Trials
 
 
@@ -58,7 +58,7 @@ def _compare(head: Suite, base: Suite | None, affected: Mapping[str, str], outco
         )
         base = None
     listing = head.listing()
-    outcome.warnings += entries_naming_no_op(head.file, base.file if base else None, listing)
+    outcome.warnings += _entries_naming_no_op(head.file, base.file if base else None, listing)
 
     trials = Trials(head, base)
     trials.run(_choose(head, base, affected))
@@ -94,24 +94,25 @@ def _fault_in_loading(suite: Suite | None) -> TaskFailed | None:
 
 
 def _choose(head: Suite, base: Suite | None, affected: Mapping[str, str]) -> list[Choice]:
-    listing = head.listing()
+    listing, reference = head.listing(), base or head
     reach, changed_opinfos = Reach(Index(), ()), set()
-    if base and (affected or base.index_key != head.index_key):
-        index = earlier = base.index()
-        if base.index_key != head.index_key:
+    if affected or reference.index_key != head.index_key:
+        index = earlier = reference.index()
+        if reference.index_key != head.index_key:
             index = head.index()
             changed_opinfos = {op for op, calls in index.opinfos.items() if calls != earlier.opinfos.get(op)}
-        names = choose_scouts(base.listing(), earlier) if affected else []
-        runs = zip(
-            (base.listing().tests[name] for name in names), in_parallel(base.run, names, base.host.jobs), strict=True
-        )
-        scouts = {test.family: (test.op, run) for test, run in runs if test.op in index.opinfos}
-        reach = Reach(index, listing.ops_with_strategy, scouts)
+        reach = Reach(index, listing.ops_with_strategy, _scout(reference, index) if affected else {})
     before = base.listing() if base else Listing(tests={})
     return choose(listing, before, reach, affected, changed_opinfos=changed_opinfos, seed=head.options.seed)
 
 
-def entries_naming_no_op(new: ListedFile, old: ListedFile | None, listing: Listing) -> Iterator[str]:
+def _scout(suite: Suite, index: Index) -> dict[str, tuple[str, Outcome]]:
+    tests, names = suite.listing().tests, choose_scouts(suite.listing(), index)
+    outcomes = zip(names, in_parallel(suite.run, names, suite.host.jobs), strict=True)
+    return {tests[name].family: (tests[name].op, outcome) for name, outcome in outcomes}
+
+
+def _entries_naming_no_op(new: ListedFile, old: ListedFile | None, listing: Listing) -> Iterator[str]:
     """A warning for each added entry that PyTorch would silently ignore."""
     known = listing.opinfos | {test.op for test in listing.tests.values()}
     there_before = {(found.name, entry.op) for found in (old.lists if old else ()) for entry in found.entries}

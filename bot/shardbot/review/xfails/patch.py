@@ -41,9 +41,9 @@ def smallest_edit(
     def cost(toggled: frozenset[MarkList]) -> tuple[int, ...]:
         joined = toggled - holding
         return (
-            len(unmet(toggled)),
             sum(found.path != test_file for found in toggled),  # Other test files read those lists too.
             len(toggled),
+            len(unmet(toggled)),
             sum({entry.mark for entry in found.entries} == {"skip"} for found in joined),
             len(joined),
             sum(map(gates.breadth, joined)),

@@ -9,7 +9,7 @@ from shardbot.review.xfails.suite import GeneratedTest, Outcome, Suite, in_paral
 from shardbot_validator.report.xfails import FlipKind, UnsettledTest, XfailFlip
 
 # In units of one test's time limit: CPU time after which no more targeted tests start, and no more of the others.
-TARGETED_BUDGET = 15
+TARGETED_BUDGET = 10
 SAMPLING_BUDGET = 3
 
 
