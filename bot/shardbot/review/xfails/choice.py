@@ -75,18 +75,19 @@ def choose(
     changed_opinfos: Collection[str] = (),
     seed: int = 0,
 ) -> list[Choice]:
-    """`affected` says why each op is affected, and under `*` why any may be."""
+    """`affected` says why each op is affected, likeliest first, and under `*` why any may be."""
+    reasons = {reason: place for place, reason in enumerate(dict.fromkeys(affected.values()))}
     harness = {
         family: sorted(reach.of_harness(family) & affected.keys()) for family in {t.family for t in head.tests.values()}
     }
-    ranked: list[tuple[tuple[int, bool, int], Choice]] = []
+    ranked: list[tuple[tuple[int, bool, int, int], Choice]] = []
     others = []
     for name, test in head.tests.items():
         before = base.tests.get(name)
         reached = reach.of(test) if test.op in reach.index.opinfos else {}
-        hit = next((op for op in reached if op in affected), None)
+        hit = min((op for op in reached if op in affected), key=lambda op: reasons[affected[op]], default=None)
         # An xfail is cheap until it flips, and an OpInfo that reaches little else is likely the op's own.
-        order = (test.mark is None, len(reached))
+        order = (test.mark is None, reasons[affected[hit]] if hit else 0, len(reached))
         if test.mark == "skip":
             continue
         if before and before.mark != test.mark:
