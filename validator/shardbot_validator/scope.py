@@ -12,3 +12,5 @@ class Scope:
     max_samples: int | None = None
     incorrect_only: bool = False
     seed: int = 0
+    decomposed: bool = False
+    """Whether the op has no rule of its own. DTensor then derives one at great cost, so the op gets fewer cases."""

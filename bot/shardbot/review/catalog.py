@@ -144,7 +144,7 @@ class Catalog:
         """The ops that each op's decomposition reaches, down to those that are `ruled`."""
         key = ("reach", self.key, self._how, digest(sorted(ops), sorted(ruled)))
         if (stored := self._cache.get(key)) is None:
-            calls, scope = self.calls(ops), asdict(Scope(profile=str(self._how["profile"])))
+            calls, scope = self.calls(ops), asdict(Scope(profile=str(self._how["profile"]), decomposed=True))
 
             def arguments(batch: list[str]) -> dict[str, Any]:
                 return {

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _MAX_CRASHES = 4
+_SHRINK_TRIES = 24
 _IMPORT_SECONDS = 120
 
 
@@ -79,10 +80,10 @@ class Checker:
     def write_up(self, cases: list[Any], device: str, *, every_step: bool = False) -> list[list[Witness]]:
         arguments = {"cases": cases, "device": device, "every_step": every_step}
         try:
-            return self._call(list[list[Witness]], "checks.witnesses:write_up", shrinking=True, **arguments)
+            return self._call(list[list[Witness]], "checks.witnesses:write_up", max_tries=_SHRINK_TRIES, **arguments)
         except TaskFailed as failure:
             log.info("shrinking failed, so the cases keep their size: %r", str(failure))
-            return self._call(list[list[Witness]], "checks.witnesses:write_up", shrinking=False, **arguments)
+            return self._call(list[list[Witness]], "checks.witnesses:write_up", max_tries=0, **arguments)
 
     def replay(self, cases: list[Any], device: str) -> list[bool]:
         return self._call(list[bool], "checks.witnesses:replay", cases=cases, device=device) if cases else []

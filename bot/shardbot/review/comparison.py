@@ -11,6 +11,7 @@ from shardbot.review.checker import Checker, parse
 from shardbot.review.engine import TaskFailed
 from shardbot.review.faults import RULES_PER_TASK, confirm_faults, first_confirmed, in_batches
 from shardbot.review.findings import Subject, by_rule, hangs, missing_rules, row, why_not_checked
+from shardbot.review.selection import scope_for
 from shardbot_validator.report.rules import Finding, Novelty, OpResult
 from shardbot_validator.results import CaseResult, Registry, Survey, Witness
 from shardbot_validator.scope import Scope
@@ -61,8 +62,18 @@ class Comparer:
     cache: Cache
     fail_fast: bool
 
+    def _scope(self, op: str) -> Scope:
+        return scope_for(op, self.scope, self.head_registry)
+
     def _key(self, op: str, recorded: list[Any]) -> object:
-        return "baseline", self.base.tree.key("torch/"), op, digest(recorded), vars(self.scope), self.base_registry.gpu
+        return (
+            "baseline",
+            self.base.tree.key("torch/"),
+            op,
+            digest(recorded),
+            vars(self._scope(op)),
+            self.base_registry.gpu,
+        )
 
     def cached_baseline(self, op: str, recorded: list[Any]) -> Baseline | None:
         stored = self.cache.get(self._key(op, recorded))
@@ -73,7 +84,7 @@ class Comparer:
             return baseline
         if op not in self.base_registry.overloads:
             return Baseline(Survey(no_cases="the base has no such op"), [])
-        survey = self.base.survey(op, recorded, self.scope)
+        survey = self.base.survey(op, recorded, self._scope(op))
         subject = Subject.of(op, self.base_registry)
         faults = confirm_faults(self.base, subject, by_rule(survey.results), self.scope.device, None)
         baseline = Baseline(replace(survey, results=[replace(result, case=None) for result in survey.results]), faults)
@@ -85,7 +96,7 @@ class Comparer:
         """Raises TaskFailed if either tree cannot be checked."""
         with ThreadPoolExecutor(1) as beside:
             later = None if baseline else beside.submit(self.baseline, op, recorded)
-            head = self.head.survey(op, recorded, self.scope)
+            head = self.head.survey(op, recorded, self._scope(op))
         try:
             baseline = later.result() if later else baseline
         except TaskFailed as failure:

@@ -1,6 +1,7 @@
 """What `validate` and `diff` share in setting up a run: the device, the scope and the named ops."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from shardbot.errors import UsageError
 from shardbot.review.catalog import Catalog
@@ -23,6 +24,11 @@ def scope_of(options: Options, registry: Registry) -> Scope:
         incorrect_only=options.incorrect_only,
         seed=options.seed,
     )
+
+
+def scope_for(op: str, scope: Scope, registry: Registry) -> Scope:
+    has_rule = op in registry.rules and registry.rules[op].kind is not None
+    return replace(scope, decomposed=scope.profile == "default" and (not has_rule or op in registry.composite))
 
 
 def device_name(scope: Scope, registry: Registry) -> str:

@@ -25,6 +25,7 @@ from shardbot.review.selection import (
     in_part,
     registered,
     rows_for_empty,
+    scope_for,
     scope_of,
     select_named,
 )
@@ -60,7 +61,9 @@ def _validate(checker: Checker, catalog: Catalog, report: Report, options: Optio
     calls = catalog.calls(mine, named.opinfos)
 
     def check(op: str) -> Compared:
-        return _validate_op(checker, Subject.of(op, registry), calls.get(family(op), []), scope)
+        return _validate_op(
+            checker, Subject.of(op, registry), calls.get(family(op), []), scope_for(op, scope, registry)
+        )
 
     done = dict(sorted(each_done(check, mine, "Checking ops", host)))
     report = replace(

@@ -6,6 +6,13 @@ from dataclasses import replace
 from shardbot_validator.report import Report
 
 
+def _unchecked(report: Report) -> str:
+    """The names that had to be checked and were not, in any overload, with the reasons."""
+    checked = {op.required_by for op in report.ops if op.not_checked is None}
+    reasons = {op.required_by: op.not_checked for op in report.ops if op.required_by and op.required_by not in checked}
+    return "; ".join(f"{name}: {why}" for name, why in list(reasons.items())[:5])
+
+
 def decide(report: Report, *, xfails_block: bool = False) -> Report:
     """The report with its verdict set from its findings, its unchecked ops and `undecided_because`."""
     if report.run.command == "validate":
@@ -15,20 +22,18 @@ def decide(report: Report, *, xfails_block: bool = False) -> Report:
         fails |= xfails_block and any(flip.change == "new" for flip in report.xfails)
     if fails:
         return replace(report, verdict="fail", undecided_because=None)
-    checked = {op.required_by for op in report.ops if op.not_checked is None}
-    unchecked = {
-        op.required_by: op.not_checked for op in report.ops if op.required_by and op.required_by not in checked
-    }
-    because = report.undecided_because or "; ".join(f"{name}: {why}" for name, why in list(unchecked.items())[:5])
+    because = report.undecided_because or _unchecked(report)
     return replace(report, verdict="undecided" if because else "pass", undecided_because=because or None)
 
 
 def merge_parts(parts: Sequence[Report], *, xfails_block: bool = False) -> Report:
     """One report from those of all the parts of a run (see `Options.part`), in order."""
     first = parts[0]
+    # An op that one part could not check may have an overload in another part.
+    failures = (part.undecided_because for part in parts if part.undecided_because != _unchecked(part))
     merged = replace(
         first,
-        undecided_because=next(filter(None, (part.undecided_because for part in parts)), None),
+        undecided_because=next(filter(None, failures), None),
         run=replace(first.run, seconds=max(part.run.seconds for part in parts)),
         ops=sorted((op for part in parts for op in part.ops), key=lambda op: op.op),
         findings=[finding for part in parts for finding in part.findings],

@@ -7,7 +7,7 @@ reaches most rules. Those, the aligned choices and a few random ones cost a sum 
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from shardbot_validator.scope import Scope
 Choice = tuple[str, ...]
 """One placement for each tensor, on one mesh dim."""
 
+_MAX_TRACES = 320
 _MAX_PRODUCT = {"default": 64, "pytorch": 512}
 
 
@@ -106,7 +107,7 @@ class _Planner:
         choices = _covering(self._tensors, options, self._rng)
         shards = [choice for choice in choices if not _has(choice, "P")]
         partials = [choice for choice in choices if _has(choice, "P")]
-        light = is_derivative(self._program.call.op)
+        light = is_derivative(self._program.call.op) or self._scope.decomposed
         if chosen.is_base:
             yield from map(
                 self._case,
@@ -162,3 +163,28 @@ class _Planner:
 def cases_for(chosen: Chosen, scope: Scope) -> list[Case]:
     planner = _Planner(chosen, scope)
     return planner.peer_cases() if scope.profile == "pytorch" else list({c.id: c for c in planner.cases()}.values())
+
+
+class TraceBudget:
+    """Bounds what DTensor spends on deriving a rule: it traces the decomposition for every product of placements."""
+
+    def __init__(self) -> None:
+        self._traced: set[tuple[str, frozenset[str]]] = set()
+        self._left = _MAX_TRACES
+
+    def affordable(self, cases: Iterable[Case]) -> Iterator[Case]:
+        for case in cases:
+            call = case.program.call
+            sorts = frozenset(
+                text[: text.index("(")] if text[0] == "S" else text
+                for p in case.placements
+                for text in p
+                if text != "R"
+            )
+            traces = math.prod(1 + sum(t.ndim if sort[0] == "S" else 1 for sort in sorts) for t in call.tensors)
+            if (call.signature, sorts) not in self._traced:
+                if traces > min(self._left, _MAX_TRACES // 4) or (len(sorts) > 1 and traces > _MAX_TRACES // 20):
+                    continue
+                self._traced.add((call.signature, sorts))
+                self._left -= traces
+            yield case

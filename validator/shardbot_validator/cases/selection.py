@@ -41,6 +41,7 @@ class _Budget:
 
 _FULL = _Budget(samples=12, bases=2, per_variation=7, crossed=8)
 _POINTWISE = _Budget(samples=4, bases=1, per_variation=5, crossed=1)
+_DECOMPOSED = _Budget(samples=4, bases=1, per_variation=2, crossed=0)
 _LIGHT = _Budget(samples=2, bases=1, per_variation=2, crossed=0)
 
 
@@ -57,11 +58,17 @@ def is_derivative(op: Any) -> bool:
     return bool(op._schema.is_mutable or "_foreach_" in str(op))
 
 
+def _budget_for(op: Any, scope: Scope) -> _Budget:
+    if is_derivative(op):
+        return _LIGHT
+    return _DECOMPOSED if scope.decomposed else _POINTWISE if torch.Tag.pointwise in op.tags else _FULL
+
+
 class Selector:
     def __init__(self, op: Any, scope: Scope, crashing: Iterable[str] = ()) -> None:
         self._op = op
         self._scope = scope
-        self._budget = _LIGHT if is_derivative(op) else _POINTWISE if torch.Tag.pointwise in op.tags else _FULL
+        self._budget = _budget_for(op, scope)
         self._skipped = set(crashing)
         self._seen: set[str] = set()
         self.last_error = ""

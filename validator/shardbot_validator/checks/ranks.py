@@ -83,6 +83,8 @@ class World:
             if device == "cuda":
                 torch.cuda.set_device(0)  # Or the mesh would look for one GPU per rank.
             mesh = self._ranks[rank].mesh = init_device_mesh(device, shape)
+            # Meshes must differ between ranks, or process-wide caches would hand one rank's plans to another.
+            mesh._thread_id, mesh._hash = threading.get_ident(), None
             for name in ("get_coordinate", "_sym_get_coordinate"):
                 setattr(mesh, name, _noting_the_question(getattr(mesh, name)))
 

@@ -15,8 +15,6 @@ from shardbot_validator.cases.variations import with_size
 from shardbot_validator.checks.simulation import Outcome, Simulator
 from shardbot_validator.names import is_backward
 
-_MAX_TRIES = 24
-
 
 def _counted(tensor: Any) -> Any:
     """Small whole numbers in the same order, with the same signs and ties."""
@@ -60,16 +58,16 @@ def _simpler(case: Case, device: str) -> Iterator[Callable[[], Case]]:
         yield changed(lambda call: call.with_tensors(map(_counted, call.tensors)))
 
 
-def shrink(case: Case, simulator: Simulator, shrinking: bool = True) -> list[tuple[Case, Outcome]]:
+def shrink(case: Case, simulator: Simulator, max_tries: int) -> list[tuple[Case, Outcome]]:
     """The case and each simpler one found, the simplest first. Empty if the case is not incorrect."""
     first = simulator.run(case)
     if first.status != "incorrect":
         return []
-    found, tries, improved = [(case, first)], 0, shrinking
+    found, tries, improved = [(case, first)], 0, True
     while improved:
         improved = False
         for make in _simpler(found[-1][0], simulator.device):
-            if (tries := tries + 1) > _MAX_TRIES:
+            if (tries := tries + 1) > max_tries:
                 break
             try:
                 outcome = simulator.run(candidate := make())

@@ -6,13 +6,13 @@ from typing import Any
 
 from shardbot_validator import coverage
 from shardbot_validator.cases.calls import Call, overload
-from shardbot_validator.cases.plan import cases_for
+from shardbot_validator.cases.plan import TraceBudget, cases_for
 from shardbot_validator.cases.reference import reference
 from shardbot_validator.cases.selection import Selector
 from shardbot_validator.checks import sharing
 from shardbot_validator.checks.oracle import missing_rules
 from shardbot_validator.checks.simulation import Simulator
-from shardbot_validator.registry import needs_cuda
+from shardbot_validator.registry import is_composite, needs_cuda, rule_kinds
 from shardbot_validator.results import CaseResult, Survey
 from shardbot_validator.scope import Scope
 from shardbot_validator.server import leave_breadcrumb
@@ -34,11 +34,13 @@ def survey(op: str, recorded: list[dict[str, Any]], scope: dict[str, Any], crash
         return Survey(no_cases=reason[:200])
     coverage.reset()
     simulator = Simulator(within.device, collectives=within.profile != "pytorch")
+    budget, is_traced = TraceBudget(), target not in rule_kinds() and not is_composite(target)
     results, unruled = [], defaultdict(list)
     for entry in chosen:
         breadcrumb = f"dtensor {entry.program.call.key}"
         leave_breadcrumb(breadcrumb)
-        for case in cases_for(entry, within) if breadcrumb not in crashing else ():
+        cases = [] if breadcrumb in crashing else cases_for(entry, within)
+        for case in budget.affordable(cases) if is_traced else cases:
             try:
                 reference(case.program, within.device)
             except Exception:  # A producer's result lies outside the op's domain, or a view cannot be written.

@@ -14,6 +14,7 @@ from shardbot_validator.checks.simulation import Outcome, Simulator
 from shardbot_validator.report.rules import Counterexample, Operand
 from shardbot_validator.results import Witness
 
+_SHRUNK_FULLY = 3
 _SHOWN_ELEMENTS = 64
 
 
@@ -101,11 +102,12 @@ def _witness(case: Case, outcome: Outcome, device: str) -> Witness:
     )
 
 
-def write_up(cases: list[dict[str, Any]], device: str, shrinking: bool, every_step: bool) -> list[list[Witness]]:
+def write_up(cases: list[dict[str, Any]], device: str, max_tries: int, every_step: bool) -> list[list[Witness]]:
     """For each case its smallest form, or with `every_step` all its forms from the smallest to the original."""
     simulator, written = Simulator(device), []
-    for case in map(Case.from_json, cases):
-        steps = shrink(case, simulator, shrinking)
+    for index, case in enumerate(map(Case.from_json, cases)):
+        # The best examples come first, and they are the ones that people read.
+        steps = shrink(case, simulator, max_tries if index < _SHRUNK_FULLY else max_tries // 6)
         kept = steps if every_step else steps[:1] + steps[1:][-1:]
         written.append([_witness(step, outcome, device) for step, outcome in kept])
     return written

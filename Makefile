@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The reference build. 2.14.1 works too: make test TORCH=2.14.1 VENV=.venv-2.14
+TORCH ?= 2.13.0
+BIN = $(VENV)/bin
+INSTALLED = $(VENV)/.installed-$(TORCH)
+
+.PHONY: install demo test lint bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[dev]"
+	touch $@
+
+# GitHub's OpenAPI description and an independent emulator. Without npm, the tests that use them are skipped.
+tests/node_modules: tests/package.json
+	if command -v npm >/dev/null; then npm install --prefix tests --no-package-lock --ignore-scripts --silent && touch $@; fi
+
+demo: install
+	$(BIN)/python -m demo
+
+test: install tests/node_modules
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# TEST_FILE=path/to/test_dtensor_ops.py adds the xfail benchmark.
+bench: install
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.deliveries
+	$(if $(TEST_FILE),$(BIN)/python -m benchmarks.xfails --test-file $(TEST_FILE))

@@ -1,0 +1,48 @@
+"""Runs the real command, and the repros that it writes."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardbot.review.changes import read_change
+from shardbot.review.trees import Build, lay_out
+
+MATH_OPS = "torch/distributed/tensor/_ops/_math_ops.py"
+RIGHT_AMIN, WRONG_AMIN = 'aten.amin.default: "min"', 'aten.amin.default: "max"'
+
+
+@dataclass
+class Ran:
+    status: int
+    stdout: str
+    stderr: str
+    report: dict
+
+    def findings(self, **wanted):
+        return [finding for finding in self.report["findings"] if wanted.items() <= finding.items()]
+
+    @property
+    def ops(self):
+        return {op["op"]: op for op in self.report["ops"]}
+
+
+def shardbot(*arguments, **env):
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "report.json")
+        command = [sys.executable, "-m", "shardbot", *arguments, "--json", report]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env, check=False)
+        return Ran(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else {})
+
+
+def run_repro(finding, checkout=None):
+    """The exit status and output of a repro, on the installed torch or under a checkout's working tree."""
+    files = read_change(checkout.root, "HEAD", None).head if checkout else {}
+    with lay_out(Build.of(sys.executable), files) as tree:
+        (script := tree.root / "repro.py").write_text(finding["repro"])
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+        done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=env, check=False)
+    return done.returncode, done.stdout

@@ -1,0 +1,57 @@
+import pytest
+
+from shardbot.review.changes import read_change
+from shardbot.review.host import Host
+from shardbot.review.options import Options
+from shardbot.review.pair import pair_of_commits
+from tests.checkout import Checkout
+
+OPS = "torch/distributed/tensor/_ops/"
+
+
+def insert_statement(checkout, path, function):
+    """Puts a statement at the start of a function, however its signature is laid out."""
+    source = (checkout.root / path).read_text()
+    start = source.index(f"def {function}(")
+    body = source.index(":\n", source.index(")", start)) + 2
+    indent = len(source[body:]) - len(source[body:].lstrip(" "))
+    checkout.write(path, f"{source[:body]}{' ' * indent}assert True is not None and len([]) == 0\n{source[body:]}")
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    checkout = Checkout(tmp_path_factory.mktemp("pytorch"))
+    insert_statement(checkout, OPS + "utils.py", "shift_shard_dims_after_insert")
+    insert_statement(checkout, "torch/distributed/tensor/_tp_conv.py", "convolution_handler")
+    insert_statement(checkout, "torch/distributed/tensor/_dispatch.py", "redistribute_local_args")
+    checkout.edit(
+        OPS + "_pointwise_ops.py",
+        "    aten.hardshrink.default,\n",
+        "    aten.hardshrink.default,\n    aten.sigmoid_backward.default,\n    aten.glu.default,\n",
+    )
+    checkout.edit(OPS + "_math_ops.py", 'aten.amax.default: "max"', 'aten.amax.default: "min"')
+    with pair_of_commits(read_change(checkout.root, "HEAD", None), Options(), Host()) as pair:
+        return pair.plan(Options())
+
+
+@pytest.mark.parametrize(
+    ("op", "why"),
+    [
+        ("aten.stack.default", "it uses shift_shard_dims_after_insert, which changed"),
+        ("aten.convolution.default", "its rule changed"),
+        ("aten.glu.default", "its rule is new"),
+    ],
+)
+def test_an_op_is_affected_through_a_helper_a_handler_or_a_registration(plan, op, why):
+    assert plan.affected.ops[op] == why
+
+
+def test_a_table_entry_affects_its_op_and_the_decompositions_that_reach_it(plan):
+    assert "aten.amax.default" in plan.affected.own
+    assert plan.affected.ops["aten.aminmax.default"] == "its decomposition reaches aten.amax.default"
+
+
+def test_a_change_to_the_core_leaves_every_other_op_to_the_line_map(plan):
+    assert "aten.sin.default" not in plan.affected.ops
+    assert "aten.sin.default" in plan.maybe
+    assert [entry.path for entry in plan.affected.core_entries] == ["torch/distributed/tensor/_dispatch.py"]

@@ -1,0 +1,88 @@
+import sys
+from dataclasses import replace
+
+import pytest
+
+from shardbot.errors import UsageError
+from shardbot.review.cache import Cache
+from shardbot.review.changes import DTENSOR, Change, read_change
+from shardbot.review.engine import TaskFailed, start_engine
+from shardbot.review.host import Host
+from shardbot.review.trees import Build, lay_out, move_onto_build
+from tests.checkout import Checkout
+from tests.review.cli import MATH_OPS, RIGHT_AMIN, WRONG_AMIN
+
+BUILD = Build.of(sys.executable)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return Checkout(tmp_path)
+
+
+def test_a_rename_gives_both_names_and_survives_packing(checkout):
+    checkout.git("mv", MATH_OPS, "torch/moved.py")
+    change = read_change(checkout.root / "torch", checkout.base, checkout.commit())
+    assert change.changed == (MATH_OPS, "torch/moved.py")
+    assert (MATH_OPS in change.head, change.head["torch/moved.py"]) == (False, change.base[MATH_OPS])
+    assert Change.unpack(change.pack()) == change
+
+
+def test_the_working_tree_includes_untracked_files(checkout):
+    checkout.write(DTENSOR + "new.py", "x = 1\n")
+    assert read_change(checkout.root, "HEAD", None).head[DTENSOR + "new.py"] == b"x = 1\n"
+
+
+def test_a_committed_symlink_is_not_followed(checkout):
+    (checkout.root / DTENSOR / "link.py").symlink_to(__file__)
+    assert DTENSOR + "link.py" not in read_change(checkout.root, checkout.base, checkout.commit()).head
+
+
+@pytest.mark.parametrize("revision", ["nowhere", "--output=x"])
+def test_a_bad_revision_is_named(checkout, revision):
+    with pytest.raises(UsageError, match=f"'{revision}' is not a revision"):
+        read_change(checkout.root, revision, None)
+
+
+def test_a_repository_without_dtensor_is_not_a_pytorch_checkout(checkout):
+    checkout.git("rm", "-rq", "torch")
+    with pytest.raises(UsageError, match="is not a PyTorch checkout"):
+        read_change(checkout.root, checkout.commit(), None)
+
+
+def test_a_tree_adds_replaces_and_deletes_files_and_leaves_the_build_alone():
+    original, gone = BUILD.read(MATH_OPS), DTENSOR + "_random.py"
+    with lay_out(BUILD, {MATH_OPS: b"edited", DTENSOR + "new/a.py": b"added"}, deleted=[gone]) as tree:
+        assert (tree.root / MATH_OPS).read_bytes() == b"edited"
+        assert (tree.root / DTENSOR / "new/a.py").read_bytes() == b"added"
+        assert not (tree.root / gone).exists()
+        assert (tree.root / "torch/version.py").exists()
+    assert (BUILD.read(MATH_OPS), BUILD.read(DTENSOR + "new/a.py")) == (original, None)
+    assert BUILD.read(gone)
+
+
+def test_a_change_that_conflicts_with_the_build_cannot_be_moved_onto_it(checkout):
+    checkout.edit(MATH_OPS, RIGHT_AMIN, WRONG_AMIN)
+    change = read_change(checkout.root, "HEAD", None)
+    assert WRONG_AMIN.encode() in move_onto_build(change, BUILD).head[MATH_OPS]
+    elsewhere = change.base[MATH_OPS].replace(RIGHT_AMIN.encode(), b'aten.amin.default: "sum"')
+    assert move_onto_build(replace(change, base={MATH_OPS: elsewhere}), BUILD) is None
+
+
+def test_a_damaged_cache_entry_is_a_miss_and_trimming_keeps_the_limit(tmp_path):
+    cache = Cache(tmp_path)
+    cache.put("kept", [1])
+    assert cache.get("kept") == [1]
+    next(tmp_path.rglob("*.gz")).write_bytes(b"damaged")
+    assert cache.get("kept") is None
+    cache.trim(0)
+    assert not list(tmp_path.rglob("*.gz"))
+
+
+def test_a_task_that_allocates_without_end_is_stopped_and_the_next_one_runs():
+    greedy = b"def run():\n    held = []\n    while len(held) < 2000:\n        held.append(b'x' * 2**20)\n    while True: pass\n"
+    with lay_out(BUILD, {}) as tree, start_engine(tree, Host()) as engine:
+        (tree.root / "greedy.py").write_bytes(greedy)
+        with pytest.raises(TaskFailed, match="used more than 100 MiB"):
+            engine.call("server:_run", memory_mib=100, request={"id": 0, "task": "greedy:run", "arguments": {}})
+        assert engine.call("names:family", op="aten.add_.Tensor") == "add"
