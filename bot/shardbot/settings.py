@@ -150,9 +150,8 @@ def _names(model: type[BaseModel] = Settings) -> list[str]:
     """Every setting, as `name` or `table.name`."""
     names = []
     for name, field in model.model_fields.items():
-        table = field.annotation
-        is_table = isinstance(table, type) and issubclass(table, BaseModel)
-        names += [f"{name}.{inner}" for inner in _names(table)] if table and is_table else [name]
+        is_table = isinstance(field.default, BaseModel)
+        names += [f"{name}.{inner}" for inner in _names(type(field.default))] if is_table else [name]
     return names
 
 

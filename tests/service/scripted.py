@@ -4,18 +4,23 @@ wrong OP        a new wrong rule            hidden OP     one that shows only wh
 ops N           N more affected ops         says TEXT     the detail of each finding
 wait FILE       until that file exists      undecided     the head does not import
 raise           the job fails               die           the worker is killed
+sleep SECONDS   the review takes that long
 garble          the report is malformed     run CODE      Python, started as a tree's code would be
+
+A PR that changes a DTensor file whose name starts with `_`, as most real ones do, gets the real review.
 """
 
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 from shardbot.cli import main
 from shardbot.errors import Cancelled, UsageError
 from shardbot.jobs import machine
 from shardbot.review import diff
+from shardbot.review.changes import DTENSOR
 from shardbot.review.verdict import decide
 from shardbot_validator.report import Report, Run
 from shardbot_validator.report.rules import Counts, Finding, OpResult, SourceLine
@@ -42,6 +47,7 @@ def diff_change(change, options, host):
         while not Path(file).exists():
             if host.cancelled.wait(0.05):
                 raise Cancelled
+    time.sleep(sum(map(float, _said(head, "sleep"))))
     notes += [_run(code, host) for code in _said(head, "run")]
     if _said(head, "raise"):
         raise RuntimeError("scripted failure")
@@ -85,7 +91,16 @@ def _run(code, host):
         return f"Printed: {(process.stdout.read() + process.stderr.read()).decode()[-300:]}"
 
 
+def _either(scripted, real):
+    def review(change, options, host):
+        is_real = any(path.startswith(DTENSOR) and path.rpartition("/")[2].startswith("_") for path in change.changed)
+        return (real if is_real else scripted)(change, options, host)
+
+    return review
+
+
 if __name__ == "__main__":
-    diff.affected_ops, diff.diff_change = affected_ops, diff_change
+    diff.affected_ops = _either(affected_ops, diff.affected_ops)
+    diff.diff_change = _either(diff_change, diff.diff_change)
     machine.gpus = lambda: [int(gpu) for gpu in os.environ.get("SCRIPTED_GPUS", "").split()]
     main(prog_name="shardbot")

@@ -13,8 +13,8 @@ from shardbot.review.options import Options
 MAX_COMMANDS = 5
 MAX_CHARACTERS = 1000
 MAX_OPS = 20
-_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool", "uint8")
-_DTYPES += ("int8", "int16", "int32", "int64")
+_FLOATS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+_DTYPES = (*_FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64")
 _NUMBERS = {"--world-size": range(2, 9), "--max-samples": range(1, 1001)}
 _OP = re.compile(r"[\w.:*?\[\]]{1,100}", re.ASCII)
 _QUOTING_TAG = re.compile(r"<(/?)(?:blockquote|pre|code)\b", re.IGNORECASE)

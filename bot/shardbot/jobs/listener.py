@@ -68,6 +68,7 @@ class Listener:
             stored = asyncio.get_running_loop().run_in_executor(self._storing, self._store, kind, delivery, body)
             return 202, await asyncio.wait_for(stored, _STORE_SECONDS)
         except Malformed as error:
+            log.warning("delivery malformed", delivery=delivery, error=str(error))
             return 400, f"malformed: {error}"
         except (sa.exc.SQLAlchemyError, TimeoutError) as error:
             log.error("delivery not stored", delivery=delivery, error=repr(error))

@@ -49,7 +49,7 @@ def run_coordinator(settings: Settings, *, config: Path | None, with_worker: boo
         worker = stack.enter_context(_worker(_COORDINATOR, device, settings, engine, config)) if with_worker else None
         port = stack.enter_context(_listening(settings.host, settings.port))
         jobs = {"look": partial(look, coordinator), "fetch": partial(fetch, coordinator)}
-        start_jobs(settings.database(), _COORDINATOR, **jobs, review=worker and (worker.device, worker.review))
+        start_jobs(settings.database(), _COORDINATOR, **jobs, review=(worker.device, worker.review) if worker else None)
         start_timers(coordinator)
         log.info("listening", port=port.getsockname()[1], mode=settings.mode, repositories=settings.repositories)
         application = Listener(coordinator).application()

@@ -61,28 +61,34 @@ def supervise(coordinator: Coordinator) -> None:
 
 def sweep(coordinator: Coordinator, repository: str) -> None:
     """Look at whatever changed since the last sweep. The first starts from now, and leaves older PRs in peace."""
-    store, client, started = coordinator.store, coordinator.client(repository), time.time()
-    cursor = f"swept {repository}"
+    store, started, cursor = coordinator.store, int(time.time()), f"swept {repository}"
     if (stored := store.fact(cursor)) is None:
-        store.set_fact(cursor, stored := str(int(started)))
+        store.set_fact(cursor, stored := str(started))
     since = datetime.fromtimestamp(max(int(stored), started - _MAX_LOOK_BACK_SECONDS), UTC)
     try:
-        pulls = {str(pull.number): pull for pull in client.pulls_updated_since(since)}
-        pulls |= {group.head.ref: group for group in client.merge_groups()}
-        comments = client.comments_since(since)
+        _sweep_pulls(coordinator, repository, since)
+        _sweep_comments(coordinator, repository, since)
     except GitHubError as error:
         log.warning("sweep failed", repository=repository, error=str(error))
-        return
+    else:
+        store.set_fact(cursor, str(max(int(stored), started - _OVERLAP_SECONDS)))
+
+
+def _sweep_pulls(coordinator: Coordinator, repository: str, since: datetime) -> None:
+    store, client = coordinator.store, coordinator.client(repository)
+    pulls = {str(pull.number): pull for pull in client.pulls_updated_since(since)}
+    pulls |= {group.head.ref: group for group in client.merge_groups()}
     stale = {subject.name for subject in store.unsettled_subjects() if subject.repository == repository}
     for name, pull in pulls.items():
         subject = store.subject(repository, name)
         if fingerprint(pull) != (subject.fingerprint if subject else ""):
             stale.add(name)
     for name in stale:
-        coordinator.queues.look(PullEvent(repository=repository, subject=name), asked_at=started)
-    for comment in comments:
+        coordinator.queues.look(PullEvent(repository=repository, subject=name), asked_at=time.time())
+
+
+def _sweep_comments(coordinator: Coordinator, repository: str, since: datetime) -> None:
+    for comment in coordinator.client(repository).comments_since(since):
         if comment.pull_number and (requests := requests_in(comment, name=coordinator.settings.name)):
-            coordinator.queues.look(
-                PullEvent(repository=repository, subject=str(comment.pull_number), requests=requests)
-            )
-    store.set_fact(cursor, str(max(int(stored), int(started) - _OVERLAP_SECONDS)))
+            event = PullEvent(repository=repository, subject=str(comment.pull_number), requests=requests)
+            coordinator.queues.look(event)
