@@ -73,13 +73,20 @@ def _two_dimensional(tensors: list[Any], choices: list[Choice], rng: random.Rand
     """Mixed, nested and strided placements in turn."""
     shards = [choice for choice in choices if not _has(choice, "P")] or choices
     partials = [choice for choice in choices if not _has(choice, "S")] or choices
-    while True:
-        first, second, partial = rng.choice(shards), rng.choice(shards), rng.choice(partials)
+    sums = [choice for choice in partials if "P(sum)" in choice] or partials
+    for turn in itertools.count():
+        first, second, partial = rng.choice(shards), rng.choice(shards), rng.choice(partials if turn else sums)
         dims = [shard_dim(text) for text in first]
         strided = tuple("R" if dim is None else f"SS({dim},2)" for dim in dims)
         fits = all(dim is None or t.shape[dim] % 4 == 0 for t, dim in zip(tensors, dims, strict=True))
         replicated = ("R",) * len(tensors)
-        pairs = [(first, second), (first, partial), (partial, second), (first, first), (replicated, second)]
+        pairs = [
+            (first, second),
+            (first, partial),
+            (rng.choice(partials), second),
+            (first, first),
+            (replicated, second),
+        ]
         pairs += [(strided, first) if fits else (second, replicated)]
         yield from rng.sample(pairs, len(pairs))
 

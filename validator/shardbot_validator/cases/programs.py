@@ -107,10 +107,12 @@ class Case:
 
     @property
     def size(self) -> int:
-        """Orders cases, simplest first. No elements at all make a poor example."""
+        """Orders cases, simplest first. A placed tensor of one element or none makes a poor example."""
         program = self.program
         extras = bool(program.before) + bool(program.producer) + (len(self.mesh) - 1) + (math.prod(self.mesh) - 2)
-        return 10_000 * extras + sum(tensor.numel() + tensor.ndim or 1 for tensor in program.call.tensors)
+        placed = zip(program.call.tensors, self.placements, strict=False)
+        poor = sum(tensor.numel() < 2 and set(placements) != {"R"} for tensor, placements in placed)
+        return 10_000 * extras + 1000 * poor + sum(tensor.numel() + tensor.ndim for tensor in program.call.tensors)
 
     def to_json(self) -> dict[str, Any]:
         program = self.program

@@ -20,6 +20,7 @@ from shardbot_validator.cases.variations import (
     Variant,
     as_matrices,
     vary_dims,
+    vary_ties,
     vary_values,
 )
 from shardbot_validator.scope import Scope
@@ -50,7 +51,10 @@ class Chosen:
     program: Program
     focus: Focus = "both"
     before: Call | None = None
-    is_base: bool = False
+
+    @property
+    def is_base(self) -> bool:
+        return self.focus == "everything"
 
 
 def is_derivative(op: Any) -> bool:
@@ -126,6 +130,9 @@ class Selector:
                 changed += self._valid(variation(base, self._rng(index, variation.__name__)), count)
         yield from changed
         rng = self._rng("crossed")
+        if any(result.name == "indices" for result in self._op._schema.returns) or "arg" in str(self._op):
+            by_dim = [entry.program.call for entry in changed if entry.focus == "shards" and entry.before]
+            yield from self._valid((variant for call in by_dim for variant in vary_ties(call, rng)), 4)
         crossed = [
             Variant(variant.call, variant.focus)
             for first in rng.sample(changed, min(len(changed), 2 * self._budget.crossed))
@@ -145,7 +152,7 @@ class Selector:
         if bases and (matrices := self._valid([Variant(as_matrices(bases[0].program.call))], 1)):
             bases, others = [*matrices, *bases[:-1]], [bases[-1], *others]
         varied = self._varied([base.program.call for base in bases])
-        return [*(Chosen(base.program, is_base=True) for base in bases), *others, *varied]
+        return [*(Chosen(base.program, "everything") for base in bases), *others, *varied]
 
 
 def _richness(sample: Chosen) -> tuple[object, ...]:

@@ -13,7 +13,7 @@ from shardbot_validator.cases.deriving import type_of
 from shardbot_validator.cases.values import distinct, generator, resized
 from shardbot_validator.names import is_backward
 
-Focus = Literal["shards", "partials", "both"]
+Focus = Literal["shards", "partials", "both", "everything"]
 _DTYPES = (torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
 _NEVER_VARIED = ("non_blocking", "sparse", "sparse_grad", "unsafe", "implicit", "dropout_p", "return_debug_mask")
 _STRINGS = {"rounding_mode": (None, "floor", "trunc"), "approximate": ("none", "tanh")}
@@ -72,6 +72,10 @@ def _flags(call: Call, rng: random.Random) -> Iterator[Variant]:
             options = (not value,)
         elif kind == "Tensor" and "Optional" in str(parameter.type) and value is not None:
             yield Variant(call.with_values(**{name: None}))
+        elif kind == "Tensor" and value is None and call.tensors:
+            # A weight or bias that the sample leaves out: one value for each index of some dim.
+            for size in dict.fromkeys(call.tensors[0].shape[1:2] + call.tensors[0].shape[-1:]):
+                yield Variant(call.with_values(**{name: distinct([size], torch.float32, rng, signed=False)}))
         yield from (Variant(call.with_values(**{name: o}), "both", call) for o in options if o != value)
 
 
@@ -109,7 +113,9 @@ def _counts(call: Call, rng: random.Random) -> Iterator[Variant]:
                 options = [value[::-1], [*value[:-1], value[-1] + 1]]
                 if name in ("size", "shape"):
                     own = list(call.tensors[0].shape) if call.tensors else value
-                    options += [own, own[::-1], [-1], [math.prod(own[:2]), *own[2:]], [2, *own], [2, -1, *own[1:]]]
+                    # A result of the input's own shape may inherit its placements.
+                    yield Variant(call.with_values(**{name: own}), "everything")
+                    options += [own[::-1], [-1], [math.prod(own[:2]), *own[2:]], [2, *own], [2, -1, *own[1:]]]
                 yield from (Variant(call.with_values(**{name: o}), "both", call) for o in options if o != value)
 
 
@@ -129,11 +135,22 @@ def _input_dtypes(call: Call, rng: random.Random) -> Iterator[Variant]:
     integers = _map_floats(call, lambda t: distinct(t.shape, torch.int64, rng, signed=bool((t < 0).any())))
     yield Variant(integers)
     yield Variant(_map_floats(call, lambda t: distinct(t.shape, torch.bool, rng)))
-    yield Variant(_map_floats(call, lambda t: distinct(t.shape, torch.int64, rng), first_only=True), "partials")
+    for dtype in (torch.bool, torch.int64):
+        yield Variant(_map_floats(call, lambda t: distinct(t.shape, dtype, rng), first_only=True), "partials")  # noqa: B023
     positive = _map_floats(call, lambda t: distinct(t.shape, torch.int64, rng, signed=False))
     yield from (Variant(variant.call, "partials") for variant in _dtype_arguments(positive, rng))
     if all(not tensor.is_floating_point() for tensor in call.tensors):
         yield Variant(call.with_tensors(distinct(tensor.shape, torch.bool, rng) for tensor in call.tensors))
+
+
+def vary_ties(call: Call, rng: random.Random) -> Iterator[Variant]:
+    def tied(tensor: Any) -> Any:
+        # Each extreme lies late in one row and early in the next, so the first is on a later rank.
+        index, row = torch.arange(tensor.numel()).reshape(tensor.shape), tensor.shape[-1]
+        high, low = (index == row - 1) | (index == row), (index == row - 2) | (index == row + 1)
+        return torch.where(high, tensor.max(), torch.where(low, tensor.min(), tensor))
+
+    yield Variant(_map_floats(call, lambda t: tied(t) if t.numel() > 1 else t), "shards")
 
 
 def vary_values(call: Call, rng: random.Random) -> Iterator[Variant]:
@@ -152,7 +169,7 @@ def vary_values(call: Call, rng: random.Random) -> Iterator[Variant]:
         )
     yield Variant(_map_floats(call, lambda t: sprinkle(t, 0, 0.6)))
     yield Variant(_map_floats(call, lambda t: last_is(t, math.nan), first_only=True))
-    yield Variant(_map_floats(call, lambda t: sprinkle(t, t.max() if t.numel() else 0, 0.4)), "shards")
+    yield from vary_ties(call, rng)
     yield Variant(_map_floats(call, torch.zeros_like, first_only=True), "partials")
     yield Variant(_map_floats(call, lambda t: -t.abs()), "partials")
     if len(call.tensors) > 1:

@@ -72,7 +72,7 @@ def missing_rules(
 ) -> dict[Choice, str]:
     """The output placements of each choice for which one rule holds on every program that it applies to.
 
-    `unruled` has the programs on which each choice made DTensor communicate or refuse.
+    `unruled` has the programs on which each choice made DTensor communicate, or say that it has no rule.
     """
     options = {p: [options_for(t, ranks) for t in p.call.tensors] for p in programs if _can_judge(p, device)}
     found = {}

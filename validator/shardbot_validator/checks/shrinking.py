@@ -44,7 +44,7 @@ def _simpler(case: Case, device: str) -> Iterator[Callable[[], Case]]:
         yield lambda: replace(case, mesh=(2,))
     if not is_backward(str(program.call.op)):
         ndim = max(tensor.ndim for tensor in program.call.tensors)
-        if ndim and all(shard_dim(text) != ndim - 1 for placements in case.placements for text in placements):
+        if ndim > 1 and all(shard_dim(text) != ndim - 1 for placements in case.placements for text in placements):
             yield changed(without_last_dim)
         sizes = sorted({size for tensor in program.call.tensors for size in tensor.shape}, reverse=True)
         is_strided = any(text.startswith("SS") for placements in case.placements for text in placements)

@@ -11,11 +11,11 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from shardbot_validator.cases.calls import leaves
 from shardbot_validator.cases.placements import Placements, describe, join, label, parse
-from shardbot_validator.cases.programs import Case, Program
+from shardbot_validator.cases.programs import Case
 from shardbot_validator.cases.reference import Reference, reference
 from shardbot_validator.checks.comparison import Held, differing, spec_problem
 from shardbot_validator.checks.fragility import what_it_needs
-from shardbot_validator.checks.ranks import Stopped, World
+from shardbot_validator.checks.ranks import World
 from shardbot_validator.checks.sharing import share_propagation
 from shardbot_validator.report.rules import Needs, Status
 from shardbot_validator.results import SOME_RANKS
@@ -71,7 +71,7 @@ def _error_text(error: BaseException) -> str:
 
 def in_float64(case: Case) -> Case:
     def widen(call: Any) -> Any:
-        return call and call.with_tensors(t.double() if t.dtype == torch.float32 else t for t in call.tensors)
+        return call and call.with_tensors(t.double() if t.is_floating_point() else t for t in call.tensors)
 
     return replace(
         case, program=replace(case.program, call=widen(case.program.call), before=widen(case.program.before))
@@ -85,12 +85,11 @@ class Simulator:
         self.device = device
         self._collectives = collectives
         self._world = functools.cache(lambda mesh: World(mesh, device))
-        self._cached_for: dict[tuple[int, ...], Program | None] = {}
 
     def run(self, case: Case) -> Outcome:
         """Raises if the plain op does."""
         outcome = self._run(case)
-        if outcome.problem == WRONG_VALUES and any(t.dtype == torch.float32 for t in case.program.call.tensors):
+        if outcome.problem == WRONG_VALUES and any(t.is_floating_point() for t in case.program.call.tensors):
             try:
                 precise = self._run(in_float64(case))
             except Exception:  # The op has no float64 kernel, or an argument pins the dtype.
@@ -104,13 +103,9 @@ class Simulator:
         expected = reference(program, self.device)
         inputs = list(zip(case.pieces, program.inputs.values(), case.placements, strict=True))
         labels = [label(placements) for placements in case.placements[: len(program.operands)]]
-        # One program's cases differ in their cache keys, and share what its decomposition costs to derive.
-        stale = self._cached_for.get(case.mesh) is not program or program.before or program.producer
-        self._cached_for[case.mesh] = None
 
         def on_rank(rank: int, mesh: Any) -> list[Any]:
-            if stale:
-                _clear_sharding_prop_cache()
+            _clear_sharding_prop_cache()
             operands = program.prepare([_wrap(pieces[rank], whole, at, mesh) for pieces, whole, at in inputs])
             if program.producer:
                 labels[0] = label(_placements_of(operands[0]))
@@ -118,23 +113,15 @@ class Simulator:
 
         results = world.run(on_rank, collectives=self._collectives)
         status: Status = "communicates" if world.communicated else "correct"
-        errors = [result for result in results if isinstance(result, BaseException)]
         if world.communicated and not self._collectives:
-            self._cached_for[case.mesh] = program
             return Outcome(status, labels, compared=False)
-        if errors:
-            raised = [
-                error
-                for number, error in enumerate(results)
-                if error in errors and number not in world.stranded and not isinstance(error, Stopped)
-            ]
+        if any(isinstance(result, BaseException) for result in results):
+            own = (result for rank, result in enumerate(results) if rank not in world.stranded)
+            raised = [result for result in own if isinstance(result, BaseException)]
             text = _error_text(raised[0]) if raised else "the ranks wait for each other"
             problem = text if len(raised) == len(results) else f"{SOME_RANKS}: {text}"
             return Outcome("refuses", labels, problem=problem, compared=False)
-        outcome = self._judge(case, expected, results, Outcome(status, labels))
-        if not any(text.startswith("P(mask") for text in outcome.outputs.split(", ")):
-            self._cached_for[case.mesh] = program
-        return outcome
+        return self._judge(case, expected, results, Outcome(status, labels))
 
     def _judge(self, case: Case, expected: Reference, results: list[list[Any]], right: Outcome) -> Outcome:
         outputs = [[_held(output) for output in ranks] for ranks in zip(*results, strict=False)]

@@ -61,7 +61,8 @@ def survey(op: str, recorded: list[dict[str, Any]], scope: dict[str, Any], crash
                     case=case.to_json() if wrong else None,
                 )
             )
-            if outcome.status in ("communicates", "refuses") and is_plain and case.mesh == (within.world_size or 2,):
+            has_no_rule = outcome.status == "communicates" or outcome.problem.startswith("NotImplementedError")
+            if has_no_rule and is_plain and case.mesh == (within.world_size or 2,):
                 unruled[tuple(outcome.inputs)].append(entry.program)
     missing = {}
     if not within.incorrect_only and ORACLE not in crashing:

@@ -55,8 +55,8 @@ def _example(case: Case, outcome: Outcome, expected: Any) -> Counterexample:
     actual = _shown(outcome.actual)
     if is_spec and outcome.held and outcome.held[0].claims:
         shape, dtype, spec_shape, spec_dtype = outcome.held[0].claims
-        local = " and ".join(dict.fromkeys(_shown(held.local, with_type=True) for held in outcome.held))
-        actual = f"{dtype}{list(shape)}, with spec {spec_dtype}{list(spec_shape)} and local {local}".replace(
+        local = ", ".join(_shown(held.local, with_type=True) for held in outcome.held)
+        actual = f"{dtype}{list(shape)}, with spec {spec_dtype}{list(spec_shape)} and local tensors {local}".replace(
             "torch.", ""
         )
     return Counterexample(
