@@ -80,7 +80,7 @@ def test_a_damaged_cache_entry_is_a_miss_and_trimming_keeps_the_limit(tmp_path):
 
 
 def test_a_task_that_allocates_without_end_is_stopped_and_the_next_one_runs():
-    greedy = b"def run():\n    held = []\n    while len(held) < 2000:\n        held.append(b'x' * 2**20)\n    while True: pass\n"
+    greedy = b"def run():\n    held = [b'x' * 2**20 for _ in range(1000)]\n    while held: pass\n"
     with lay_out(BUILD, {}) as tree, start_engine(tree, Host()) as engine:
         (tree.root / "greedy.py").write_bytes(greedy)
         with pytest.raises(TaskFailed, match="used more than 100 MiB"):

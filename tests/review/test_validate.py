@@ -16,8 +16,8 @@ def test_squeeze_counts_as_in_pytorch():
 
 @on_the_reference_build
 def test_faults_of_the_release_are_found_and_an_op_that_needs_a_gpu_is_not_checked():
-    ops = "cumsum,aten.mse_loss_backward.default,aten.slice.Tensor,aten.topk.default,aten._scaled_dot_product_flash_attention"
-    ran = shardbot("validate", ops, "--device", "cpu", "--max-samples", "3")
+    ops = "cumsum,aten.mse_loss_backward.default,aten.slice.Tensor,aten.topk.default"
+    ran = shardbot("validate", ops, "aten._scaled_dot_product_flash_attention", "--device", "cpu", "--max-samples", "3")
     assert ran.status == 1
     found = {(finding["op"], finding["detail"].partition(" (")[0]) for finding in ran.findings(kind="incorrect")}
     assert {

@@ -20,7 +20,16 @@ from shardbot_validator.names import family
 from shardbot_validator.results import Definition, Rule
 
 _WRAPPERS = ("/autogen.py", "/utils.py", "/single_dim_strategy.py")
-_CLASS_NOISE = ("__doc__", "__module__", "__dict__", "__weakref__", "__firstlineno__", "_abc_impl", "__annotations__")
+_CLASS_NOISE = (
+    "__doc__",
+    "__module__",
+    "__dict__",
+    "__weakref__",
+    "__firstlineno__",
+    "_abc_impl",
+    "__annotations__",
+    "__static_attributes__",
+)
 
 
 def _digest(value: object) -> str:
@@ -122,7 +131,7 @@ class Graph:
         return Rule(
             kind=kind,
             own=_digest([[(entry.name, entry.digest) for entry in entries], own_code]),
-            function=function and self._index(function),
+            function=self._index(function) if function else None,
             uses=sorted({self._index(node) for node in used}),
         )
 

@@ -93,13 +93,13 @@ def _table(report: Report, incorrect_only: bool) -> Table:
     for column in summary.COLUMNS:
         total = str(sum(getattr(op, column) for op in checked)) if column in counted else "-"
         table.add_column(column.title(), total, justify="right", no_wrap=True)
-    table.add_column("Time", f"{sum(op.seconds for op in report.ops):.1f}s", justify="right", no_wrap=True)
+    table.add_column("Time", f"{sum(report.run.op_seconds.values()):.1f}s", justify="right", no_wrap=True)
     failing = summary.failing_ops(report)
     for op in report.ops:
         was_checked = op.not_checked is None
         counts = (summary.count_with_change(op, c) if was_checked and c in counted else "-" for c in summary.COLUMNS)
         style = "red" if op.op in failing else "" if was_checked else "dim"
-        table.add_row(Text(one_line(op.op, 100)), *counts, f"{op.seconds:.1f}s", style=style)
+        table.add_row(Text(one_line(op.op, 100)), *counts, f"{report.run.op_seconds.get(op.op, 0):.1f}s", style=style)
     return table
 
 

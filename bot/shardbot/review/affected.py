@@ -22,6 +22,11 @@ class Affected:
     core_entries: set[SourceLine] | None = None
     """Where the changed core functions start, at base. An op that never gets there is unaffected. None if unsure."""
 
+    def reaches_core(self, executed: Mapping[str, Collection[int]]) -> bool:
+        """Whether an op that executed these lines at base may be affected by the change to the core."""
+        entries = self.core_entries
+        return entries is None or any(entry.line in executed.get(entry.path, ()) for entry in entries)
+
 
 def _digests(definitions: Iterable[Definition]) -> dict[str, set[str]]:
     digests = defaultdict(set)

@@ -7,6 +7,7 @@ import contextlib
 import logging
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from shardbot.review.cache import Cache, digest
@@ -52,9 +53,8 @@ class Catalog:
             "max_samples": max_samples,
             "allow_composite": composite,
         }
-        self.key = tree.key("torch/")
+        self.notes: list[str] = []
         self._engine: Engine | None = None
-        self._families: dict[str, list[str]] | None = None
         self._recorded: dict[str, dict[str, _Recorded]] = {}
 
     def _started(self) -> Engine:
@@ -63,15 +63,29 @@ class Catalog:
             self._engine.call("cases.recording:load", fork=False)
         return self._engine
 
-    @property
+    def _read_opinfos(self) -> Any:
+        if (stored := self._cache.get(key := ("opinfos", self._tree.key("torch/")))) is None:
+            stored = self._started().call("cases.recording:opinfo_families", fork=False)
+            self._cache.put(key, stored)
+        return stored
+
+    @cached_property
     def opinfos(self) -> dict[str, list[str]]:
         """Each OpInfo name, with the families of ops that it is written for."""
-        if self._families is None:
-            if (stored := self._cache.get(key := ("opinfos", self.key))) is None:
-                stored = self._started().call("cases.recording:opinfo_families", fork=False)
-                self._cache.put(key, stored)
-            self._families = parse(dict[str, list[str]], stored)
-        return self._families
+        try:
+            stored = self._read_opinfos()
+        except TaskFailed as failure:
+            if not self._tree.files:
+                raise TaskFailed(f"OpInfo does not import: {failure}") from failure
+            self.notes.append(f"A commit's OpInfo does not import ({failure}), so the build's samples were used.")
+            self._tree, self._engine = self._stack.enter_context(lay_out(self._tree.build, {})), None
+            stored = self._read_opinfos()
+        return parse(dict[str, list[str]], stored)
+
+    @cached_property
+    def _key(self) -> str:
+        _ = self.opinfos  # Settles which tree the samples come from.
+        return self._tree.key("torch/")
 
     def _in_batches(self, task: str, stage: str, names: list[str], size: int, arguments: Any) -> dict[str, Any]:
         """One result per name. A batch that fails is tried name by name, and a name that fails is left out."""
@@ -91,7 +105,7 @@ class Catalog:
         }
 
     def _record(self, names: Iterable[str]) -> None:
-        keys = {name: ("calls", self.key, self._how, name) for name in names if name not in self._recorded}
+        keys = {name: ("calls", self._key, self._how, name) for name in names if name not in self._recorded}
         stored = {name: self._cache.get(key) for name, key in keys.items()}
         if missing := [name for name, found in stored.items() if found is None]:
             recorded = self._in_batches(
@@ -142,7 +156,7 @@ class Catalog:
 
     def reach(self, ops: Collection[str], ruled: Collection[str]) -> dict[str, list[str]]:
         """The ops that each op's decomposition reaches, down to those that are `ruled`."""
-        key = ("reach", self.key, self._how, digest(sorted(ops), sorted(ruled)))
+        key = ("reach", self._key, self._how, digest(sorted(ops), sorted(ruled)))
         if (stored := self._cache.get(key)) is None:
             calls, scope = self.calls(ops), asdict(Scope(profile=str(self._how["profile"]), decomposed=True))
 

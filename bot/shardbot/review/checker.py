@@ -39,7 +39,7 @@ def parse(kind: type[T], reply: object) -> T:
 
 
 class Checker:
-    """Starts importing its tree at once, in the background. Each method raises TaskFailed if the tree does not import."""
+    """Starts importing its tree at once, in the background. Its methods raise TaskFailed if that fails."""
 
     def __init__(self, engine: Engine, options: Options, slots: threading.Semaphore, measure_coverage: bool) -> None:
         self.tree = engine.tree

@@ -29,6 +29,7 @@ class Compared:
     findings: list[Finding] = field(default_factory=list)
     executed: dict[str, list[int]] = field(default_factory=dict)
     crashes: int = 0
+    seconds: float = 0
 
 
 _BASELINE = TypeAdapter(Baseline)
@@ -109,7 +110,7 @@ class Comparer:
         result = row(subject, head, findings, (base, baseline.faults))
         if head.results and why_not_checked(base) is None:  # It worked, and now refuses: that is a result.
             result = replace(result, not_checked=None)
-        return Compared(result, findings, head.executed, head.crashes)
+        return Compared(result, findings, head.executed, head.crashes, head.seconds)
 
     def _faults(self, subject: Subject, baseline: Baseline, head: Survey) -> list[Finding]:
         was_wrong = by_rule(baseline.survey.results)
@@ -140,15 +141,14 @@ class Comparer:
 
     def _against_base(self, subject: Subject, written: dict[str, list[Witness]]) -> list[Finding]:
         """A fault is new only if one and the same case is wrong at head and not at base, simulated and real."""
-        has_op = subject.op in self.base_registry.overloads
         self.base.ran_foreign_code = True
         cases = [witness.case for steps in written.values() for witness in steps]
-        wrong_at_base = iter(self.base.replay(cases, self.scope.device) if has_op else [False] * len(cases))
+        wrong_at_base = iter(self.base.replay(cases, self.scope.device))
         fresh = {rule: [step for step in steps if not next(wrong_at_base, True)] for rule, steps in written.items()}
         # The smallest form, then the largest, in case shrinking led the simulation astray.
         candidates = {rule: (fresh[rule] or steps) for rule, steps in written.items()}
         confirmed = first_confirmed(self.head, {rule: steps[:1] + steps[1:][-1:] for rule, steps in candidates.items()})
-        repros = {rule: witness.repro for rule, witness in confirmed.items() if fresh[rule] and has_op}
+        repros = {rule: witness.repro for rule, witness in confirmed.items() if fresh[rule]}
         at_base = dict(zip(repros, self.base.confirm(list(repros.values())), strict=True))
         findings = []
         for rule, steps in candidates.items():

@@ -36,7 +36,7 @@ def _compare_ops(pair: Pair, plan: Plan, comparer: Comparer, options: Options, h
             if op in affected.ops or affected.core_entries is None:
                 return comparer.compare(op, recorded)
             baseline = comparer.baseline(op, recorded)
-            if any(entry.line in baseline.survey.executed.get(entry.path, ()) for entry in affected.core_entries):
+            if affected.reaches_core(baseline.survey.executed):
                 return comparer.compare(op, recorded, baseline)
         except TaskFailed as failure:
             return Compared(OpResult(op=op, not_checked=str(failure)))
@@ -72,13 +72,20 @@ def _review(pair: Pair, report: Report, options: Options, host: Host) -> Report:
         replace(result.row, why=affected.ops.get(op, affected.core), required_by=required.get(op))
         for op, result in done.items()
     ]
-    run = replace(report.run, torch=pair.head_registry.torch, device=device_name(scope, pair.head_registry))
+    run = replace(
+        report.run,
+        torch=pair.head_registry.torch,
+        device=device_name(scope, pair.head_registry),
+        op_seconds={op: result.seconds for op, result in done.items()},
+    )
     report = replace(
         report,
         run=run if pair.change else replace(run, base=pair.base_registry.torch, head=pair.head_registry.torch),
         ops=rows + rows_for_empty(plan.named.reach_nothing),
         findings=[finding for result in done.values() for finding in result.findings],
-        notes=pair.notes + crash_notes({op: result.crashes for op, result in done.items()}),
+        notes=pair.notes
+        + [note for catalog in pair.catalogs for note in catalog.notes]
+        + crash_notes({op: result.crashes for op, result in done.items()}),
     )
     if pair.change is None:
         return replace(report, xfails_not_checked="built torches have no test files")

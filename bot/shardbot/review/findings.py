@@ -112,7 +112,6 @@ def row(
         **vars(counts(survey, incorrect)),
         not_checked=why_not_checked(survey),
         cases=len(survey.results),
-        seconds=survey.seconds,
         unconfirmed=sum(finding.kind == "unconfirmed" for finding in findings),
         base=counts(base[0], confirmed_rules(base[1])) if base else None,
         source=subject.source,

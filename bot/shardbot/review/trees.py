@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from shardbot.errors import UsageError
@@ -39,6 +40,7 @@ class Build:
             raise UsageError(f"{python} has no torch installed")
         return cls(executable, Path(origin).parent, tuple(Path(f) for f in folders if Path(f).exists()))
 
+    @cached_property
     def key(self) -> str:
         """Changes when the build does, in-place edits of a development build included."""
         files = sorted([*self.torch.rglob("*.py"), *self.torch.glob("lib/libtorch*")])
@@ -56,13 +58,12 @@ class Tree:
     """Shaped like the repository, with `torch/` and `test/`, and first on the import path."""
     files: Mapping[str, bytes | None]
     """Where the tree differs from the build; None is a deleted file."""
-    build_key: str
 
     def key(self, *prefixes: str, without: tuple[str, ...] = ()) -> str:
         """Identifies the build and the tree's files under `prefixes`."""
         chosen = {p: c for p, c in self.files.items() if p.startswith(prefixes) and not p.startswith(without)}
         return digest(
-            self.build_key, {p: None if c is None else hashlib.sha256(c).hexdigest() for p, c in chosen.items()}
+            self.build.key, {p: None if c is None else hashlib.sha256(c).hexdigest() for p, c in chosen.items()}
         )
 
     def read(self, path: str) -> bytes | None:
@@ -84,7 +85,7 @@ def lay_out(build: Build, files: Files, *, deleted: Iterable[str] = ()) -> Itera
             target = _make_room(root, path)
             if content is not None:
                 target.write_bytes(content)
-        yield Tree(build, root, differing, build.key())
+        yield Tree(build, root, differing)
 
 
 def _make_room(root: Path, path: str) -> Path:

@@ -47,7 +47,7 @@ def _validate_op(checker: Checker, subject: Subject, recorded: list[Any], scope:
         return Compared(OpResult(op=subject.op, not_checked=str(failure), source=subject.source))
     findings += [subject.finding("refuses", rule, None, error) for rule, error in hangs(survey).items()]
     findings += [subject.finding("missing", rule, None) for rule in sorted(missing_rules(survey))]
-    return Compared(row(subject, survey, findings), findings, crashes=survey.crashes)
+    return Compared(row(subject, survey, findings), findings, crashes=survey.crashes, seconds=survey.seconds)
 
 
 def _validate(checker: Checker, catalog: Catalog, report: Report, options: Options, host: Host) -> Report:
@@ -68,13 +68,18 @@ def _validate(checker: Checker, catalog: Catalog, report: Report, options: Optio
     done = dict(sorted(each_done(check, mine, "Checking ops", host)))
     report = replace(
         report,
-        run=replace(report.run, torch=registry.torch, device=device_name(scope, registry)),
+        run=replace(
+            report.run,
+            torch=registry.torch,
+            device=device_name(scope, registry),
+            op_seconds={op: result.seconds for op, result in done.items()},
+        ),
         ops=[replace(done[op].row, required_by=named.ops.get(op, "every op")) for op in done]
         + rows_for_empty(named.reach_nothing),
         findings=[finding for result in done.values() for finding in result.findings],
-        notes=crash_notes({op: result.crashes for op, result in done.items()}),
+        notes=catalog.notes + crash_notes({op: result.crashes for op, result in done.items()}),
     )
-    if report.run.base and options.ops and options.xfails and options.part[0] == 0:
+    if options.ops and options.xfails and options.part[0] == 0:
         return op_xfails(checker.tree, named.opinfos, sorted(named.ops), options, host).add_to(report)
     return report
 
@@ -82,8 +87,11 @@ def _validate(checker: Checker, catalog: Catalog, report: Report, options: Optio
 def validate_ops(change: Change | None, options: Options, host: Host) -> Report:
     """Validates the head of `change`, or the installed torch. Raises UsageError and Cancelled."""
     started = time.monotonic()
-    run = Run(command="validate", head=change and change.head_commit, profile=options.profile, seed=options.seed)
-    report = Report(verdict="undecided", run=replace(run, base=change and change.base_commit))
+    options = options if change else replace(options, xfails=False)  # The installed torch has no test files.
+    run = Run(
+        command="validate", head=change.head_commit if change else None, profile=options.profile, seed=options.seed
+    )
+    report = Report(verdict="undecided", run=run)
     with contextlib.ExitStack() as stack:
         files, deleted = (change.head, change.base) if change else ({}, ())
         tree = stack.enter_context(lay_out(Build.of(host.python), files, deleted=deleted))
@@ -93,7 +101,7 @@ def validate_ops(change: Change | None, options: Options, host: Host) -> Report:
         except TaskFailed as failure:
             report = replace(report, undecided_because=f"the tree does not import: {failure}")
     Cache(host.cache).trim()
-    return decide(replace(report, run=replace(report.run, base=None, seconds=round(time.monotonic() - started, 1))))
+    return decide(replace(report, run=replace(report.run, seconds=round(time.monotonic() - started, 1))))
 
 
 def read_registry(change: Change | None, options: Options, host: Host) -> Registry:

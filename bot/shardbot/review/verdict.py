@@ -34,7 +34,11 @@ def merge_parts(parts: Sequence[Report], *, xfails_block: bool = False) -> Repor
     merged = replace(
         first,
         undecided_because=next(filter(None, failures), None),
-        run=replace(first.run, seconds=max(part.run.seconds for part in parts)),
+        run=replace(
+            first.run,
+            seconds=max(part.run.seconds for part in parts),
+            op_seconds={op: seconds for part in parts for op, seconds in part.run.op_seconds.items()},
+        ),
         ops=sorted((op for part in parts for op in part.ops), key=lambda op: op.op),
         findings=[finding for part in parts for finding in part.findings],
         unreached_lines=sorted(set.intersection(*(set(part.unreached_lines) for part in parts))),

@@ -77,7 +77,7 @@ def _chunks(tensor: Any, dim: int, ranks: int) -> list[Any]:
 
 
 def _shares(tensor: Any, text: str, ranks: int, gentle: bool, rng: random.Random) -> list[Any]:
-    """Shares that reduce to `tensor` exactly. Hostile ones change sign and cancel; gentle ones stay in an op's domain."""
+    """Shares that reduce to `tensor` exactly. Hostile ones change sign and cancel; gentle ones keep it."""
 
     def draw(low: int, high: int) -> Any:
         return torch.randint(low, high, (ranks, *tensor.shape), generator=generator(rng))

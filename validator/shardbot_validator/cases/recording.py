@@ -41,7 +41,7 @@ def load() -> None:
 
 def opinfo_families() -> dict[str, list[str]]:
     """Each OpInfo name, with the families of ops that it is written for."""
-    families = defaultdict(set)
+    families: dict[str, set[str]] = defaultdict(set)
     for info in _op_db():
         families[info.name] |= _own_families(info)
     return {name: sorted(families[name]) for name in sorted(families)}

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -46,9 +46,9 @@ def _answers(ranks: list[Connection]) -> list[str]:
     answers: dict[Any, str] = {}
     deadline = time.monotonic() + _SECONDS
     while (silent := [rank for rank in ranks if rank not in answers]) and time.monotonic() < deadline:
-        for rank in wait(silent, deadline - time.monotonic()):
+        for rank in cast(list[Connection], wait(silent, deadline - time.monotonic())):
             try:
-                answers[rank] = rank.recv()  # type: ignore[union-attr]
+                answers[rank] = rank.recv()
             except (EOFError, OSError):
                 answers[rank] = "raises"
             if answers[rank] == "raises":
@@ -69,7 +69,8 @@ def _run_until_in_doubt(scripts: list[dict[str, Any]]) -> Iterator[Confirmation]
                 theirs.close()
                 ranks.append(ours)
             if set(_answers(ranks)) != {"ready"}:
-                yield from ["unknown" for _ in scripts]
+                for _ in scripts:
+                    yield "unknown"
                 return
             for _ in scripts:
                 for connection in ranks:

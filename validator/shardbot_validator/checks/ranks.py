@@ -4,6 +4,7 @@ Each thread has its own process group, mesh and sharding caches, so DTensor beha
 processes. A rank runs until it must wait for another, which makes runs repeatable and a hang detectable at once.
 """
 
+import functools
 import itertools
 import math
 import sys
@@ -100,7 +101,7 @@ class World:
         self.mail: dict[tuple[str, int, int], deque[Any]] = defaultdict(deque)
         for rank in self._ranks:
             rank.result = Stopped()
-            rank.job = lambda rank=rank: job(rank.number, rank.mesh)  # type: ignore[misc]
+            rank.job = functools.partial(job, rank.number, rank.mesh)
         while (busy := [rank for rank in self._ranks if rank.job]) and (collectives or not self.communicated):
             next((rank for rank in busy if rank.can_continue()), busy[0]).turn.release()
             self.turn.acquire()

@@ -116,4 +116,12 @@ def write_up(cases: list[dict[str, Any]], device: str, max_tries: int, every_ste
 def replay(cases: list[dict[str, Any]], device: str) -> list[bool]:
     """Whether each case is incorrect on this tree."""
     simulator = Simulator(device)
-    return [simulator.run(Case.from_json(case)).status == "incorrect" for case in cases]
+
+    def is_incorrect(stored: dict[str, Any]) -> bool:
+        try:
+            reference((case := Case.from_json(stored)).program, device)
+        except Exception:  # This build lacks the op, or its plain op rejects the call.
+            return False
+        return simulator.run(case).status == "incorrect"
+
+    return [is_incorrect(stored) for stored in cases]

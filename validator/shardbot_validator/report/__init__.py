@@ -24,6 +24,8 @@ class Run:
     profile: str = "default"
     seed: int = 0
     seconds: float = 0
+    op_seconds: dict[str, float] = field(default_factory=dict)
+    """CPU time at head. Timings are kept here so that the rest of a report is the same for the same seed."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,8 +42,6 @@ class OpResult(Counts):
     op: str
     not_checked: str | None = None
     cases: int = 0
-    seconds: float = 0
-    """CPU time on the head tree. Like `Run.seconds`, it varies between runs."""
     unconfirmed: int = 0
     base: Counts | None = None
     why: str | None = None
