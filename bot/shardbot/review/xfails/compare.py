@@ -9,13 +9,14 @@ from shardbot.review.changes import DTENSOR, OPINFO
 from shardbot.review.engine import TaskFailed
 from shardbot.review.host import Host
 from shardbot.review.options import Options
+from shardbot.review.pool import each_done
 from shardbot.review.trees import Tree
 from shardbot.review.xfails.choice import Choice, Reach, choose, choose_scouts
 from shardbot.review.xfails.gates import learn_gates
 from shardbot.review.xfails.lists import ListedFile, Unreadable, read_lists
 from shardbot.review.xfails.outcome import XfailOutcome
 from shardbot.review.xfails.repair import repair
-from shardbot.review.xfails.suite import Index, Listing, Outcome, Suite, in_parallel
+from shardbot.review.xfails.suite import Index, Listing, Outcome, Suite
 from shardbot.review.xfails.trials import Trials
 
 
@@ -48,14 +49,11 @@ def compare_xfails(base: Tree, head: Tree, affected: Mapping[str, str], options:
 
 
 def _compare(head: Suite, base: Suite | None, affected: Mapping[str, str], outcome: XfailOutcome) -> None:
-    head.host.progress("Loading xfail tests", 0, 1)
-    head_fault, base_fault = in_parallel(_fault_in_loading, (head, base), head.host.jobs)
-    if head_fault:
-        raise head_fault
-    if base_fault:
-        outcome.warnings.append(
-            f"{head.file.path} does not load on the base, so every flip counts as new: {base_fault}"
-        )
+    faults = dict(each_done(_fault_in_loading, [head, base] if base else [head], "Loading xfail tests", head.host))
+    if fault := faults[head]:
+        raise fault
+    if base and (fault := faults[base]):
+        outcome.warnings.append(f"{head.file.path} does not load on the base, so every flip counts as new: {fault}")
         base = None
     listing = head.listing()
     outcome.warnings += _entries_naming_no_op(head.file, base.file if base else None, listing)
@@ -67,7 +65,11 @@ def _compare(head: Suite, base: Suite | None, affected: Mapping[str, str], outco
     siblings = listing.tests_of(ops).items()
     trials.run([Choice(name, "another test of its op flips") for name, test in siblings if test.mark != "skip"])
     trials.add_to(outcome)
+    _add_flips_and_patch(head, trials, ops - {""}, outcome)
 
+
+def _add_flips_and_patch(head: Suite, trials: Trials, ops: set[str], outcome: XfailOutcome) -> None:
+    tests = head.listing().tests
     flips = {name: trial.flip for name, trial in trials.done.items() if trial.flip}
     outcome.warnings += [
         f"No patch for {flip.test}: it takes no OpInfo, so no list marks it."
@@ -75,22 +77,20 @@ def _compare(head: Suite, base: Suite | None, affected: Mapping[str, str], outco
         if flip.change == "new" and not flip.op
     ]
     try:
-        if ops := ops - {""}:
+        if ops:
             gates = learn_gates(head, ops)
-            flips = {name: replace(f, entries=gates.entries_marking(listing.tests[name])) for name, f in flips.items()}
+            flips = {name: replace(f, entries=gates.entries_marking(tests[name])) for name, f in flips.items()}
             repair(head, gates, ops, trials.done, outcome)
     except TaskFailed as error:
         outcome.warnings.append(f"No patch: the lists of {head.file.path} have a form that cannot be edited: {error}")
     outcome.flips += flips.values()
 
 
-def _fault_in_loading(suite: Suite | None) -> TaskFailed | None:
+def _fault_in_loading(suite: Suite) -> TaskFailed | None:
     try:
-        if suite and not suite.listing().tests:
-            return TaskFailed("it defines no tests")
+        return None if suite.listing().tests else TaskFailed("it defines no tests")
     except TaskFailed as error:
         return error
-    return None
 
 
 def _choose(head: Suite, base: Suite | None, affected: Mapping[str, str]) -> list[Choice]:
@@ -107,8 +107,8 @@ def _choose(head: Suite, base: Suite | None, affected: Mapping[str, str]) -> lis
 
 
 def _scout(suite: Suite, index: Index) -> dict[str, tuple[str, Outcome]]:
-    tests, names = suite.listing().tests, choose_scouts(suite.listing(), index)
-    outcomes = zip(names, in_parallel(suite.run, names, suite.host.jobs), strict=True)
+    tests = suite.listing().tests
+    outcomes = each_done(suite.run, choose_scouts(suite.listing(), index), "Tracing each test class", suite.host)
     return {tests[name].family: (tests[name].op, outcome) for name, outcome in outcomes}
 
 

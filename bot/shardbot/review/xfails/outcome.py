@@ -1,6 +1,6 @@
 """What the xfail stage adds to a report."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from shardbot.review.engine import TaskFailed
@@ -41,7 +41,7 @@ class XfailOutcome:
     def add_to(self, report: Report) -> Report:
         return replace(
             report,
-            xfails=_in_order(self.flips),
+            xfails=sorted(self.flips, key=lambda flip: (flip.op, flip.test)),
             xfails_not_checked="; ".join(self.not_checked) or None,
             xfail_patch="".join(unified_diff(path, *texts) for path, texts in sorted(self.patched.items())) or None,
             xfail_details=XfailDetails(
@@ -52,7 +52,3 @@ class XfailOutcome:
                 entries=self.entries,
             ),
         )
-
-
-def _in_order(flips: Iterable[XfailFlip]) -> list[XfailFlip]:
-    return sorted(flips, key=lambda flip: (flip.op, flip.test))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from shardbot.review.xfails.editing import Op, editable_lists, with_toggled
 from shardbot.review.xfails.gates import Gates
-from shardbot.review.xfails.lists import MarkList, full_name
+from shardbot.review.xfails.lists import Mark, MarkList, full_name
 from shardbot.review.xfails.outcome import XfailOutcome
 from shardbot.review.xfails.patch import Wanted, smallest_edit
 from shardbot.review.xfails.suite import GeneratedTest, Suite
@@ -22,6 +22,11 @@ def wanted_marks(tests: Mapping[str, GeneratedTest], trials: Mapping[str, Trial]
         elif not (trial.unsettled or trial.outcome.status == "skipped" or (trial.flip and trial.flip.change != "new")):
             wanted[name] = Wanted(test.family, xfail=trial.outcome.status == "failed")
     return wanted
+
+
+def _agree(marks: Mapping[str, Mark | None], wanted: Mapping[str, Wanted]) -> bool:
+    required = {name: "xfail" if want.xfail else None for name, want in wanted.items() if want.required}
+    return required.items() <= marks.items()
 
 
 def repair(suite: Suite, gates: Gates, ops: Collection[str], trials: Mapping[str, Trial], into: XfailOutcome) -> None:
@@ -44,10 +49,7 @@ def repair(suite: Suite, gates: Gates, ops: Collection[str], trials: Mapping[str
     marks = suite.marks_with(with_toggled(file, edits), ops)
     for key in list(edits):
         op = full_name(*key)
-        if any(
-            want.required and marks.get(name, "gone") != ("xfail" if want.xfail else None)
-            for name, want in wanted[op].items()
-        ):
+        if not _agree(marks, wanted[op]):
             into.warnings.append(f"No patch for {op}: editing its entries did not have the expected effect.")
             del edits[key]
             continue

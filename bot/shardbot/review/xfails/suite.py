@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, RootModel, ValidationError
@@ -14,6 +13,7 @@ from shardbot.review.changes import DTENSOR, TESTS
 from shardbot.review.engine import Engine, TaskFailed, start_engine
 from shardbot.review.host import Host
 from shardbot.review.options import Options
+from shardbot.review.pool import each_done
 from shardbot.review.trees import Tree
 from shardbot.review.xfails.lists import MAIN_FILE, ListedFile, Mark, full_name
 from shardbot_validator.report.rules import SourceLine
@@ -22,8 +22,6 @@ LOAD_SECONDS = 180
 OPINFOS_PER_TASK = 100
 
 Mode = Literal["eager", "compiled", "backward"]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 Reply = TypeVar("Reply", bound=BaseModel)
 
 
@@ -70,15 +68,6 @@ class OpInfoCalls(BaseModel):
 class Index(BaseModel):
     opinfos: dict[str, OpInfoCalls] = {}
     decompositions: dict[str, set[str]] = {}
-
-
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], jobs: int) -> Iterator[Result]:
-    """Like `map`. Items are started in order, and an interruption does not wait for those under way."""
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        yield from pool.map(function, items)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 class Suite:
@@ -131,8 +120,7 @@ class Suite:
         tests = [one_test_each[op] for op in sorted(one_test_each)]
         batches = [tests[start : start + OPINFOS_PER_TASK] for start in range(0, len(tests), OPINFOS_PER_TASK)]
         index = Index()
-        for done, parts in enumerate(in_parallel(self._record, batches, self.host.jobs), 1):
-            self.host.progress("Indexing OpInfo tests", done, len(batches))
+        for _, parts in each_done(self._record, batches, "Indexing OpInfo tests", self.host):
             for part in parts:
                 index.opinfos |= part.opinfos
                 for op, inner in part.decompositions.items():

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardbot.review.pool import each_done
 from shardbot.review.xfails.choice import Choice
 from shardbot.review.xfails.outcome import XfailOutcome
-from shardbot.review.xfails.suite import GeneratedTest, Outcome, Suite, in_parallel
+from shardbot.review.xfails.suite import GeneratedTest, Outcome, Suite
 from shardbot_validator.report.xfails import FlipKind, UnsettledTest, XfailFlip
 
 # In units of one test's time limit: CPU time after which no more targeted tests start, and no more of the others.
@@ -35,10 +36,8 @@ class Trials:
     def run(self, choices: Sequence[Choice]) -> None:
         """Each call has a budget of its own."""
         self._spent = 0
-        host = self._head.host
         choices = [choice for choice in choices if choice.test not in self.done]
-        for count, (choice, trial) in enumerate(zip(choices, in_parallel(self._try, choices, host.jobs), strict=True)):
-            host.progress("Running xfail tests", count + 1, len(choices))
+        for choice, trial in each_done(self._try, choices, "Running xfail tests", self._head.host) if choices else ():
             if trial is None:
                 self._left_out.add(choice.test)
             else:
@@ -55,13 +54,13 @@ class Trials:
         if self._spent > self._head.options.op_seconds * (TARGETED_BUDGET if choice.targeted else SAMPLING_BUDGET):
             return None
         test = self._head.listing().tests[choice.test]
-        outcome, unsettled = self._settle(self._head, choice.test, repeat_any=False)
+        outcome, unsettled = self._settle(self._head, choice.test, always_repeat=False)
         if unsettled or not _disagrees(test, outcome):
             return Trial(outcome, unsettled=unsettled)
         existing = regression = False
         before = self._base and self._base.listing().tests.get(choice.test)
         if self._base and before and before.mark != "skip":
-            earlier, unsettled = self._settle(self._base, choice.test, repeat_any=True)
+            earlier, unsettled = self._settle(self._base, choice.test, always_repeat=True)
             if unsettled:
                 return Trial(outcome, unsettled=unsettled)
             existing = (before.mark, earlier.status) == (test.mark, outcome.status)
@@ -80,11 +79,11 @@ class Trials:
         )
         return Trial(outcome, flip)
 
-    def _settle(self, suite: Suite, name: str, *, repeat_any: bool) -> tuple[Outcome, UnsettledTest | None]:
+    def _settle(self, suite: Suite, name: str, *, always_repeat: bool) -> tuple[Outcome, UnsettledTest | None]:
         """Run the test, and again if a flip would rest on the outcome."""
         test = suite.listing().tests[name]
         runs = [suite.run(name)]
-        if runs[0].status != "unfinished" and (repeat_any or _disagrees(test, runs[0])):
+        if runs[0].status != "unfinished" and (always_repeat or _disagrees(test, runs[0])):
             runs.append(suite.run(name, attempt=1))
         self._spent += sum(run.seconds for run in runs)
         first, last = runs[0], runs[-1]
