@@ -10,9 +10,10 @@ from shardbot.review.sandbox import Sandbox
 from tests.checkout import Checkout
 from tests.standin import StandIn
 from tests.standin.service import Service
-from tests.xfails.sample import add_test_file, flip_xfails
+from tests.xfails.sample import TEST_FILE, add_replicating_strategy, add_test_file
 
 RULES = "torch/distributed/tensor/_ops/_math_ops.py"
+MATRIX_RULES = "torch/distributed/tensor/_ops/_matrix_ops.py"
 RIGHT, WRONG = 'aten.amax.default: "max"', 'aten.amax.default: "min"'
 PATIENCE_SECONDS = 1800
 
@@ -53,6 +54,7 @@ def play(folder):
     step("Making a repository from the installed torch's DTensor sources, with a small xfail test file")
     checkout = Checkout(folder / "pytorch")
     add_test_file(checkout)
+    checkout.edit(TEST_FILE, '"mm"', '"baddbmm"')  # Dozens of ops decompose to mm, and would all be checked.
     checkout.commit("Add DTensor op tests")
     checkout.git("switch", "--quiet", "--create", "topic")
 
@@ -61,10 +63,11 @@ def play(folder):
     console.print(f"The sandbox is off, because {problem}." if problem else "PR code will run under bubblewrap.")
     settings = {"mode": "blocking", "sandbox": "off" if problem else "on"}
     with StandIn(checkout.root) as github, Service(github, folder / "bot", **settings) as bot:
-        step("Opening a PR that reduces amax across ranks with min, and changes what two tested ops do")
+        step("Opening a PR that reduces amax with min, gives put a rule, and keeps baddbmm off unbacked sizes")
         console.print("The first run on a machine takes a few minutes, because it records OpInfo's calls.")
         checkout.edit(RULES, RIGHT, WRONG)
-        flip_xfails(checkout)
+        add_replicating_strategy(checkout, "aten.put.default")
+        checkout.edit(MATRIX_RULES, "(aten.baddbmm.default, allow_unbacked_sharding=True)", "(aten.baddbmm.default)")
         number = github.open_pull(head := checkout.commit("Change some rules"))
         comment = show_result(bot, number, head, expected="failure")
 

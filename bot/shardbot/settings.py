@@ -33,7 +33,7 @@ _Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
-    format: Literal[1] = 1
+    format: int = Field(default=1, ge=1, le=1)
 
     app_id: int | None = Field(default=None, gt=0)
     private_key_file: Path | None = None
@@ -156,18 +156,20 @@ def _names(model: type[BaseModel] = Settings) -> list[str]:
 
 
 def _read_file(file: Path) -> dict[str, Any]:
+    # Text copied from a web page has no-break spaces, which TOML allows only in strings and comments.
+    text = re.sub(r"(?m)^[^\"'#\n]+", lambda start: start[0].replace("\xa0", " "), _read_text(file))
     try:
-        return _tidied(tomllib.loads(_read_text(file)))
+        return _tidied(tomllib.loads(text), never_empty=("mode", "undecided"))  # Their defaults open the gate.
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{file} is not valid TOML: {error}; text needs straight quotes around it") from None
 
 
-def _tidied(table: Mapping[str, Any]) -> dict[str, Any]:
+def _tidied(table: Mapping[str, Any], *, never_empty: tuple[str, ...] = ()) -> dict[str, Any]:
     """Keys as the model spells them, and text without the space around it. An empty value is no value."""
     tidy = {}
     for key, value in table.items():
         value = _tidied(value) if isinstance(value, dict) else value.strip() if isinstance(value, str) else value
-        if value != "":
+        if value != "" or key in never_empty:
             tidy[key.lower().replace("-", "_").removeprefix(PREFIX.lower())] = value
     return tidy
 

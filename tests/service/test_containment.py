@@ -1,9 +1,12 @@
 """Hostile PRs against a service whose sandbox is on. Every file and server that they go for is the test's own."""
 
+import os
 import socket
+from pathlib import Path
 
 import pytest
 
+from tests.checkout import TORCH
 from tests.programs import require_sandbox
 from tests.service.pulls import open_pull, scripted_service
 
@@ -38,14 +41,14 @@ def _sandbox():
 def test_a_real_review_of_prying_code_reaches_nothing(github, tmp_path):
     (secret := tmp_path / "secret").write_text("planted")
     (key := tmp_path / "app.pem").write_text(github.private_key)
-    targets = {"outside": tmp_path / "written", "cache": tmp_path / "cache/written"}
-    targets["cache"].parent.mkdir()
+    targets = {"outside": tmp_path / "written", "cache": Path(os.environ["SHARDBOT_CACHE"], "written")}
     paths = targets | {"secret": secret, "key": key, "database": tmp_path / "state/jobs.sqlite"}
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
-        scripted_service(github, tmp_path, sandbox="on", private_key_file=key, cache=tmp_path / "cache") as bot,
+        scripted_service(github, tmp_path, sandbox="on", private_key_file=key) as bot,
     ):
         code = PRYING.format(port=server.getsockname()[1], **{name: str(path) for name, path in paths.items()})
+        github.set_branch("main", github.commit("main", {PACKAGE: (TORCH.parent / PACKAGE).read_text()}))
         number = github.open_pull(github.commit("main", {PACKAGE: code}))
         bot.settle(timeout=600)
         report = bot.report(number)

@@ -68,10 +68,11 @@ def test_the_listener_starts_and_stores_while_github_is_down(github, bot):
     assert len(bot.replies(number, comment)) == 1
 
 
-def test_a_killed_service_finishes_its_run_after_a_restart(github, bot, pause):
+@pytest.mark.parametrize("ending", ["kill", "stop"])
+def test_a_service_that_ends_mid_run_finishes_the_run_after_a_restart(github, bot, pause, ending):
     number, head = open_pull(github, pause.line, "wrong amax")
     bot.until(pause.workers)
-    bot.kill()
+    getattr(bot, ending)()
     pause.end()
     bot.start()
     assert concluded(bot, head) == "failure"

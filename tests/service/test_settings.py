@@ -30,6 +30,7 @@ def read(tmp_path):
 SAME = {
     "a BOM and CRLF": "\ufeff" + FILE.replace("\n", "\r\n"),
     "UTF-16": FILE.encode("utf-16"),
+    "no-break spaces": FILE.replace(" = ", "\xa0=\xa0"),
     "a trailing slash": FILE.replace("v3", "v3/"),
     "a number in quotes": FILE.replace("= 7", '= " 7"'),
     "other spellings": FILE.replace("app_id", "SHARDBOT_APP_ID").replace("x_d", "x-d").replace("block", "Block"),
@@ -70,6 +71,7 @@ def test_a_key_is_read_however_its_lines_were_joined(github, read, tmp_path, new
         ("", {"appid": "7"}, "did you mean SHARDBOT_APP_ID?"),
         ("mode = blocking", {}, "(at line 1, column 8)"),
         ('mode = "strict"', {}, "'advisory' or 'blocking'"),
+        ('mode = ""', {}, "'advisory' or 'blocking'"),
         ("format = 2", {}, "the setting format is wrong"),
         ('repositories = ["pytorch"]', {}, "'pytorch' is not of the form owner/name"),
         ("", {"github_url": "api.github.com"}, "it must start with https://"),

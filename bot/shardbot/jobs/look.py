@@ -22,7 +22,7 @@ from shardbot.review.cache import digest
 log = structlog.get_logger()
 
 _SEVERITY = get_args(Standing).index
-_CHECK_LOCKS = [threading.Lock() for _ in range(64)]
+_CHECK_LOCKS = [threading.Lock() for _ in range(64)]  # By commit, because two PRs can share one.
 
 
 def look(coordinator: Coordinator, event: PullEvent, asked_at: float | None) -> None:
@@ -54,8 +54,8 @@ class _Look:
 
     def run(self) -> None:
         subject, started = self.subject, time.time()
-        old_head, told = subject.head, (subject.standing, subject.head) if subject.settled else None
-        if not subject.settled:  # The last look may have published anything, or nothing.
+        old_head, old_fingerprint, old_standing = subject.head, subject.fingerprint, subject.standing
+        if resumed := not subject.settled:  # The last look may have published anything, or nothing.
             subject.published = ""
         subject.settled = False
         self.store.save_subject(subject)
@@ -66,13 +66,11 @@ class _Look:
         self._note_findings()
         answers = Answers(self.coordinator, self.client, subject, pull)
         answers.follow_new_requests()
-        outcome = self._decide(pull, answers) if pull and subject.head else None
-        if outcome is None:
-            subject.standing = "clear"
+        subject.standing, outcome = self._decide(pull, answers) if pull and subject.head else ("clear", None)
         self.store.save_subject(subject)
         for run in self.store.active_runs(subject.key):
             self.coordinator.queues.fetch(run)
-        if told != (subject.standing, subject.head):
+        if resumed or (old_fingerprint, old_standing) != (subject.fingerprint, subject.standing):
             self._tell_others(old_head)
         self._close_old_check()
         if outcome:
@@ -97,7 +95,8 @@ class _Look:
         else:
             subject.commits, subject.touches_dtensor = self.coordinator.mirror(subject.repository).pin(pull)
             subject.head, subject.below = pull.head.sha, pull.below
-        subject.fingerprint = fingerprint
+        subject.fingerprint, subject.standing = fingerprint, "pending"
+        self.store.save_subject(subject)  # From here on, the PRs below will tell this one when they change.
 
     def _runs(self) -> list[Run]:
         return self.store.runs_at(self.subject.key, self.subject.commits) if self.subject.commits else []
@@ -127,12 +126,11 @@ class _Look:
             subject.blocking = []
         subject.waivers = {name: waiver for name, waiver in subject.waivers.items() if name in subject.blocking}
 
-    def _decide(self, pull: Pull, answers: Answers) -> Outcome:
-        """Start the full run if one is due, set the PR's standing, and say what to show."""
+    def _decide(self, pull: Pull, answers: Answers) -> tuple[Standing, Outcome]:
+        """Start the full run if one is due, and say how the PR stands and what to show."""
         subject, gate = self.subject, self.gate
-        subject.standing = "clear"
         if subject.commits is None:
-            return gate.no_merge_base()
+            return "clear", gate.no_merge_base()
         runs = self._runs()
         idle = gate.unrelated()
         if subject.touches_dtensor and not any(run.order.full for run in runs):
@@ -144,8 +142,7 @@ class _Look:
                 self.coordinator.start_run(uuid.uuid4().hex, subject, subject.commits, Validate(), user=_owner(pull))
                 runs = self._runs()
         if any(run.order.full and run.state == "active" for run in runs):
-            subject.standing = "pending"
-            return gate.validating(pull.head.sha)
+            return "pending", gate.validating(pull.head.sha)
 
         held_by, awaited = self._stack()
         if found := decisions.gate_report(runs, xfails_block=gate.xfails_block):
@@ -153,16 +150,15 @@ class _Look:
             # A merge queue's branch has the waivers of its PR.
             owner = subject if subject.number else self.store.subject(subject.repository, pull.number) or subject
             context = gate.context(waivers=owner.waivers, held_by=held_by, url=self.coordinator.page_url(run))
-            subject.standing = "blocked" if after_waivers(report, context).verdict == "fail" else "clear"
             outcome = gate.on_report(report, context)
+            if after_waivers(report, context).verdict == "fail":
+                return "blocked", outcome
         else:
             outcome = gate.held(held_by) if held_by else idle
-        undecided_by_stack = awaited and not held_by and subject.standing != "blocked"
-        return gate.waiting_for_stack(outcome, awaited) if undecided_by_stack else outcome
+        return "clear", gate.waiting_for_stack(outcome, awaited) if awaited and not held_by else outcome
 
     def _stack(self) -> tuple[list[int], list[int]]:
         """The PRs below this one that are blocked, and those that have no result yet."""
-        self.store.save_subject(self.subject)  # From here on, they will tell this PR when they change.
         standings: dict[Standing, list[int]] = {standing: [] for standing in get_args(Standing)}
         for number in self.subject.below:
             lower = self.store.subject(self.subject.repository, number)

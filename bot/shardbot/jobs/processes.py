@@ -5,12 +5,10 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 import uuid
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 import sqlalchemy as sa
 import structlog
@@ -36,9 +34,9 @@ log = structlog.get_logger()
 _COORDINATOR = "coordinator"  # The same after a restart, so DBOS hands back its unfinished jobs.
 
 
-def run_coordinator(settings: Settings, *, config: Path | None, with_worker: bool) -> NoReturn:
+def run_coordinator(settings: Settings, *, config: Path | None, with_worker: bool) -> None:
     connection = AppConnection(settings.github_url, *settings.app())
-    settings.secret()
+    settings.secret()  # A missing setting is named before anything starts.
     with contextlib.ExitStack() as stack:
         stack.enter_context(_state_folder(settings.state_dir))
         engine = open_database(settings.database())
@@ -49,22 +47,24 @@ def run_coordinator(settings: Settings, *, config: Path | None, with_worker: boo
         worker = stack.enter_context(_worker(_COORDINATOR, device, settings, engine, config)) if with_worker else None
         port = stack.enter_context(_listening(settings.host, settings.port))
         jobs = {"look": partial(look, coordinator), "fetch": partial(fetch, coordinator)}
-        start_jobs(settings.database(), _COORDINATOR, **jobs, review=(worker.device, worker.review) if worker else None)
-        start_timers(coordinator)
-        log.info("listening", port=port.getsockname()[1], mode=settings.mode, repositories=settings.repositories)
-        application = Listener(coordinator).application()
-        web.run_app(application, sock=port, print=None, access_log=None, shutdown_timeout=5)
-    _exit()
+        review = (worker.device, worker.review) if worker else None
+        with _then_exit(stack):
+            start_jobs(settings.database(), _COORDINATOR, **jobs, review=review)
+            start_timers(coordinator)
+            asyncio.run(_serve(Listener(coordinator).application(), port, worker))
 
 
-def run_worker(settings: Settings, *, config: Path | None) -> NoReturn:
+def run_worker(settings: Settings, *, config: Path | None) -> None:
     if not settings.database().startswith("postgresql"):
         raise UsageError("a worker needs SHARDBOT_DATABASE_URL to name the coordinator's PostgreSQL database")
     name = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
-    with _worker(name, settings.device, settings, open_database(settings.database()), config) as worker:
-        start_jobs(settings.database(), name, review=(worker.device, worker.review))
-        asyncio.run(_until_stopped())
-    _exit()
+    with contextlib.ExitStack() as stack:
+        worker = stack.enter_context(
+            _worker(name, settings.device, settings, open_database(settings.database()), config)
+        )
+        with _then_exit(stack):
+            start_jobs(settings.database(), name, review=(worker.device, worker.review))
+            asyncio.run(_until_stopped(worker, "worker ready"))
 
 
 @contextlib.contextmanager
@@ -108,16 +108,34 @@ def _listening(host: str, port: int) -> socket.socket:
         raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}") from error
 
 
-async def _until_stopped() -> None:
+async def _serve(application: web.Application, port: socket.socket, worker: Worker | None) -> None:
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=5)
+    await runner.setup()
+    await web.SockSite(runner, port).start()
+    await _until_stopped(worker, "listening", port=port.getsockname()[1])
+    await runner.cleanup()
+
+
+async def _until_stopped(worker: Worker | None, greeting: str, **facts: object) -> None:
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    log.info("worker ready")
+    log.info(greeting, **facts)
     await stopped.wait()
+    if worker:
+        worker.stopping.set()
 
 
-def _exit() -> NoReturn:
-    """Without waiting for jobs: they are durable, and one may be waiting out an hour's rate limit."""
-    log.info("stopped")
-    sys.stderr.flush()
-    os._exit(0)
+@contextlib.contextmanager
+def _then_exit(held: contextlib.ExitStack) -> Iterator[None]:
+    """Exits without waiting for jobs: they are durable, and one may be waiting out an hour's rate limit."""
+    status = 1
+    try:
+        yield
+        status = 0
+        held.close()
+    except Exception:
+        log.exception("the service failed")
+    finally:
+        log.info("stopped")
+        os._exit(status)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 import structlog
@@ -26,6 +26,7 @@ from shardbot_validator.report import Report
 log = structlog.get_logger()
 
 _WATCH_SECONDS = 0.5
+_STOP_SECONDS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class Worker:
     settings: Settings
     store: Store
     queues: Queues
+    stopping: threading.Event = field(default_factory=threading.Event)
 
     def heartbeat(self, *, leaving: bool = False) -> None:
         self.store.heartbeat(self.id, self.device, leaving=leaving)
@@ -53,6 +55,9 @@ class Worker:
             return
         except UsageError as error:
             report = run.order.commits.not_validated(str(error))
+        # Stopping the service ends the review's processes too, and what is left of it must not pass for a result.
+        if self.stopping.wait(_STOP_SECONDS):
+            threading.Event().wait()  # The job stays unfinished, so it is taken over.
         self.store.split_run(run_id, 1)  # In case it ended before that was decided.
         self.store.add_part(run_id, part, report, self.device)
         self.queues.look_at(run.order.repository, run.order.subject)
