@@ -4,14 +4,11 @@ import tempfile
 from pathlib import Path
 
 from shardbot.actions.workflow import Plan, Workflow
-from shardbot.github.client import Client
 from shardbot.github.commands import Help, Mistake, Validate, Waive, parse_command
 from shardbot.github.events import PullEvent, Request, read_event
 from shardbot.github.records import Pull
 from shardbot.jobs.mirror import Mirror
-from shardbot.jobs.records import Commits
 from shardbot.render import messages
-from shardbot.review.changes import touches_dtensor
 
 
 def plan_run(workflow: Workflow, kind: str, payload: bytes) -> Plan | None:
@@ -20,7 +17,8 @@ def plan_run(workflow: Workflow, kind: str, payload: bytes) -> Plan | None:
     if not isinstance(event, PullEvent):
         return None
     pull = workflow.pull(event.subject)
-    commits, touched = _compare(workflow.client, pull) if pull else (None, False)
+    with tempfile.TemporaryDirectory() as folder:
+        commits, touched = Mirror(Path(folder), workflow.client).pin(pull) if pull else (None, False)
     pinned = Plan(subject=event.subject, commits=commits) if commits else None
     if event.requests:
         plan = _follow_commands(workflow, event, pull, pinned)
@@ -30,18 +28,6 @@ def plan_run(workflow: Workflow, kind: str, payload: bytes) -> Plan | None:
         head = plan.commits.head
         workflow.show(workflow.settings.gate().validating(head), head=head, number=plan.number)
     return plan
-
-
-def _compare(client: Client, pull: Pull) -> tuple[Commits | None, bool]:
-    """The commits that the PR stands for, if it has a merge base, and whether it touches DTensor."""
-    own = client.compare(pull.base.sha, pull.head.sha)
-    if own is None:
-        return None, False
-    trunk = client.compare(client.about().default_branch, own.merge_base) or own
-    commits = Commits(base=own.merge_base, head=pull.head.sha, trunk=trunk.merge_base)
-    with tempfile.TemporaryDirectory() as folder:
-        paths = Mirror(Path(folder), client).changed_paths(commits) if own.paths is None else own.paths
-    return commits, touches_dtensor(paths)
 
 
 def _follow_push(workflow: Workflow, event: PullEvent, pull: Pull, plan: Plan | None, touched: bool) -> Plan | None:

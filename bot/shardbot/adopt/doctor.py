@@ -1,6 +1,5 @@
 """Tries each thing that the service depends on, the way that the service will use it."""
 
-import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -149,8 +148,7 @@ def _devices(settings: Settings) -> list[int | None]:
         return [int(number)]
     if kind == "cuda":
         return [*machine.gpus()] or [None if settings.cpu_fallback else 0]
-    usable = kind == "auto" and "+cpu" not in importlib.metadata.version("torch")
-    return [*machine.gpus()] if usable and machine.gpus() else [None]
+    return [None] if machine.uses_cpu(kind) else [*machine.gpus()]
 
 
 def _tensor(settings: Settings, gpu: int | None) -> str:
