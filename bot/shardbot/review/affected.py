@@ -17,6 +17,8 @@ class Affected:
     """Each op that depends on something changed, with the reason, the likeliest to differ first."""
     own: set[str] = field(default_factory=set)
     """Those whose own rule changed."""
+    through: dict[str, str] = field(default_factory=dict)
+    """For an op that is affected only through its decomposition, the op that it reaches."""
     core: str | None = None
     """Why any other op may be affected too."""
     core_entries: set[SourceLine] | None = None
@@ -55,7 +57,7 @@ def _compare_core(base: Registry, head: Registry, affected: Affected) -> None:
             affected.core_entries = {SourceLine(definition.path, definition.entry) for definition in changed}
 
 
-def compare_registries(base: Registry, head: Registry) -> Affected:
+def compare_registries(base: Registry, head: Registry, words: Collection[str]) -> Affected:
     affected, reasons = Affected(), {}
     for op in sorted(base.rules.keys() | head.rules.keys()):
         old, new = base.rules.get(op), head.rules.get(op)
@@ -70,12 +72,14 @@ def compare_registries(base: Registry, head: Registry) -> Affected:
             reasons[op] = f"it uses {_display((in_both or changed)[0])}, which changed"
             if any(name.endswith(f"[{op}]") for name in changed):
                 affected.own.add(op)
-    affected.ops = {op: reasons[op] for op in sorted(reasons, key=lambda op: (op not in affected.own, is_variant(op)))}
+    affected.ops = {
+        op: reasons[op] for op in sorted(likeliest_first(reasons, words), key=lambda op: op not in affected.own)
+    }
     _compare_core(base, head, affected)
     return affected
 
 
-def is_variant(op: str) -> bool:
+def _is_variant(op: str) -> bool:
     """By name, an in-place, `out=` or foreach overload, which is less likely to show a fault first."""
     _, name, overload = op.split(".")
     return name.endswith("_") or "_foreach_" in name or "out" in overload or overload == "grad_input"
@@ -83,20 +87,20 @@ def is_variant(op: str) -> bool:
 
 def add_dependants(affected: Affected, reach: Mapping[str, Collection[str]], views: Collection[str]) -> None:
     """Adds the ops that reach an affected op through a decomposition, and the views, whose cases write with zero_."""
-    direct = set(affected.ops)
+    direct = list(affected.ops)
     for op, reached in sorted(reach.items()):
-        if through := sorted(direct.intersection(reached)):
-            affected.ops.setdefault(op, f"its decomposition reaches {through[0]}")
+        if op not in direct and (through := [found for found in direct if found in reached]):
+            affected.ops[op], affected.through[op] = f"its decomposition reaches {through[0]}", through[0]
     for op in sorted(views) if _ZERO in direct else ():
         affected.ops.setdefault(op, f"its cases write through the view with {_ZERO}")
 
 
 def likeliest_first(ops: Iterable[str], words: Collection[str]) -> list[str]:
-    """Orders ops for a change to the core, given the words around the changed lines."""
+    """Orders ops by the words around the changed lines."""
     stems = {word.strip("_") for word in words}
     wants_variants = any(hint in word for word in words for hint in ("inplace", "out_variant", "foreach"))
 
     def unlikeliness(op: str) -> tuple[bool, bool, bool, str]:
-        return op.split(".")[1] not in words, family(op) not in stems, is_variant(op) != wants_variants, op
+        return op.split(".")[1] not in words, family(op) not in stems, _is_variant(op) != wants_variants, op
 
     return sorted(ops, key=unlikeliness)

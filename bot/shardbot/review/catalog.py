@@ -5,7 +5,8 @@ Recording runs in a tree without the commit's DTensor files, so one recording se
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from shardbot.review.cache import Cache, digest
 from shardbot.review.changes import DTENSOR
 from shardbot.review.checker import parse
-from shardbot.review.engine import Engine, TaskFailed, start_engine
+from shardbot.review.engine import Engine, TaskFailed, start_engine, surviving_crashes
 from shardbot.review.host import Host
 from shardbot.review.options import Options
 from shardbot.review.pool import each_done
@@ -87,33 +88,30 @@ class Catalog:
         _ = self.opinfos  # Settles which tree the samples come from.
         return self._tree.key("torch/")
 
-    def _in_batches(self, task: str, stage: str, names: list[str], size: int, arguments: Any) -> dict[str, Any]:
+    def _in_batches(
+        self, stage: str, names: list[str], size: int, task: Callable[[Engine, list[str]], object]
+    ) -> dict[str, Any]:
         """One result per name. A batch that fails is tried name by name, and a name that fails is left out."""
         engine = self._started()
 
         def run(batch: tuple[str, ...]) -> dict[str, Any]:
             try:
-                return parse(dict[str, Any], engine.call(task, **arguments(list(batch))))
+                return parse(dict[str, Any], task(engine, list(batch)))
             except TaskFailed as failure:
                 log.info("%s failed for %s: %r", stage, batch, str(failure))
-                return {name: found for one in batch if len(batch) > 1 for name, found in run((one,)).items()}
+                return dict(ChainMap(*(run((name,)) for name in batch))) if len(batch) > 1 else {}
 
-        return {
-            name: found
-            for _, done in each_done(run, _batches(names, size), stage, self._host)
-            for name, found in done.items()
-        }
+        return dict(ChainMap(*(done for _, done in each_done(run, _batches(names, size), stage, self._host))))
 
     def _record(self, names: Iterable[str]) -> None:
         keys = {name: ("calls", self._key, self._how, name) for name in names if name not in self._recorded}
         stored = {name: self._cache.get(key) for name, key in keys.items()}
         if missing := [name for name, found in stored.items() if found is None]:
             recorded = self._in_batches(
-                "cases.recording:record",
                 "Recording samples",
                 missing,
                 _NAMES_PER_TASK,
-                lambda batch: {"names": batch, **self._how},
+                lambda engine, batch: engine.call("cases.recording:record", names=batch, **self._how),
             )
             for name in recorded.keys() & missing:
                 stored[name] = recorded[name]
@@ -160,16 +158,14 @@ class Catalog:
         if (stored := self._cache.get(key)) is None:
             calls, scope = self.calls(ops), asdict(Scope(profile=str(self._how["profile"]), decomposed=True))
 
-            def arguments(batch: list[str]) -> dict[str, Any]:
-                return {
-                    "recorded": {op: calls.get(family(op), []) for op in batch},
-                    "ruled": sorted(ruled),
-                    "scope": scope,
-                }
+            def trace(engine: Engine, batch: list[str]) -> object:
+                recorded = {op: calls.get(family(op), []) for op in batch}
+                arguments: dict[str, Any] = {"recorded": recorded, "ruled": sorted(ruled), "scope": scope}
+                return surviving_crashes(
+                    lambda crashing: engine.call("cases.reach:reach", crashing=crashing, **arguments)
+                )
 
-            stored = self._in_batches(
-                "cases.reach:reach", "Tracing decompositions", sorted(ops), _OPS_PER_TASK, arguments
-            )
+            stored = self._in_batches("Tracing decompositions", sorted(ops), _OPS_PER_TASK, trace)
             self._cache.put(key, stored)
         return parse(dict[str, list[str]], stored)
 

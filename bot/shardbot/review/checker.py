@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from shardbot.review.engine import Engine, TaskFailed, start_engine
+from shardbot.review.engine import Engine, TaskFailed, start_engine, surviving_crashes
 from shardbot.review.host import Host
 from shardbot.review.options import Options
 from shardbot.review.trees import Tree
@@ -21,7 +21,6 @@ from shardbot_validator.scope import Scope
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_MAX_CRASHES = 4
 _SHRINK_TRIES = 24
 _IMPORT_SECONDS = 120
 
@@ -64,18 +63,13 @@ class Checker:
 
     def survey(self, op: str, recorded: list[Any], scope: Scope) -> Survey:
         """A call that kills the process is left out and counted, so that the op's other calls are still checked."""
-        crashing: list[str] = []
-        while True:
-            try:
-                survey = self._call(
-                    Survey, "checks.survey:survey", op=op, recorded=recorded, scope=asdict(scope), crashing=crashing
-                )
-                return replace(survey, crashes=sum(crumb.startswith("dtensor") for crumb in crashing))
-            except TaskFailed as failure:
-                log.info("%s: %r at %r", op, str(failure), failure.breadcrumb)
-                if not (str(failure).startswith("crashed") and failure.breadcrumb) or len(crashing) == _MAX_CRASHES:
-                    raise
-                crashing.append(failure.breadcrumb)
+
+        def attempt(crashing: list[str]) -> Survey:
+            arguments = {"op": op, "recorded": recorded, "scope": asdict(scope), "crashing": crashing}
+            survey = self._call(Survey, "checks.survey:survey", **arguments)
+            return replace(survey, crashes=sum(crumb.startswith("dtensor") for crumb in crashing))
+
+        return surviving_crashes(attempt)
 
     def write_up(self, cases: list[Any], device: str, *, every_step: bool = False) -> list[list[Witness]]:
         arguments = {"cases": cases, "device": device, "every_step": every_step}

@@ -1,5 +1,6 @@
 """One op, base against head."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -62,6 +63,8 @@ class Comparer:
     scope: Scope
     cache: Cache
     fail_fast: bool
+    through: Mapping[str, str] = field(default_factory=dict)
+    """As in `Affected`. A new fault of such an op has the cause of the op that it reaches."""
 
     def _scope(self, op: str) -> Scope:
         return scope_for(op, self.scope, self.head_registry)
@@ -115,7 +118,8 @@ class Comparer:
     def _faults(self, subject: Subject, baseline: Baseline, head: Survey) -> list[Finding]:
         was_wrong = by_rule(baseline.survey.results)
         was_wrong_ids = {result.id for results in was_wrong.values() for result in results}
-        findings = self._new_faults(subject, by_rule(r for r in head.results if r.id not in was_wrong_ids))
+        culprit = replace(Subject.of(self.through.get(subject.op, subject.op), self.head_registry), op=subject.op)
+        findings = self._new_faults(culprit, by_rule(r for r in head.results if r.id not in was_wrong_ids))
         still_wrong = by_rule(result for result in head.results if result.id in was_wrong_ids)
         now = {result.id: result.status for result in head.results}
         for fault in baseline.faults:

@@ -63,6 +63,7 @@ def _review(pair: Pair, report: Report, options: Options, host: Host) -> Report:
         scope=scope,
         cache=Cache(host.cache),
         fail_fast=options.fail_fast,
+        through=affected.through,
     )
     done = _compare_ops(pair, plan, comparer, options, host)
     required = {op: packet(op) for op in affected.own} | plan.named.ops

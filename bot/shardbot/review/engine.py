@@ -9,9 +9,9 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from shardbot.errors import Cancelled
 from shardbot.review.cache import VALIDATOR
@@ -21,6 +21,8 @@ from shardbot_validator.server import WALL_PER_CPU_SECOND
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+MAX_CRASHES = 6
 MAX_REPLY_BYTES = 64 << 20
 MAX_ERROR_CHARACTERS = 1000
 _ENV = {
@@ -125,3 +127,16 @@ def start_engine(tree: Tree, host: Host) -> Iterator[Engine]:
             yield engine
         finally:
             engine.hang_up()
+
+
+def surviving_crashes(attempt: Callable[[list[str]], T]) -> T:
+    """Repeats a task that crashes, passing it the breadcrumbs of its earlier attempts: the calls to leave out."""
+    crashing: list[str] = []
+    while True:
+        try:
+            return attempt(crashing)
+        except TaskFailed as failure:
+            log.info("a task failed at %r: %r", failure.breadcrumb, str(failure))
+            if not (str(failure).startswith("crashed") and failure.breadcrumb) or len(crashing) == MAX_CRASHES:
+                raise
+            crashing.append(failure.breadcrumb)

@@ -52,7 +52,8 @@ class Pair:
 
     def plan(self, options: Options) -> Plan:
         registries = self.base_registry, self.head_registry
-        affected = compare_registries(*registries)
+        words = nearby_words(self.change) if self.change else set()
+        affected = compare_registries(*registries, words)
         if options.ops:
             named = select_named(options, self.catalogs[-1], *registries)
             return Plan(
@@ -67,13 +68,12 @@ class Pair:
         through_decomposition = decomposed(self.catalogs[0], self.base_registry)
         if affected.ops:
             reach = self.catalogs[0].reach(through_decomposition, registered(self.base_registry))
-            # An op that could not be traced may reach anything.
-            reach = {op: reach.get(op, list(affected.ops)) for op in through_decomposition}
             add_dependants(affected, reach, self.head_registry.views)
+            for op in sorted(through_decomposition - reach.keys()):
+                affected.ops.setdefault(op, "its decomposition could not be traced")
         known = set(self.head_registry.overloads)
         affected.ops = {op: why for op, why in affected.ops.items() if op in known}
         others = (registered(*registries) | through_decomposition) & known - affected.ops.keys()
-        words = nearby_words(self.change) if self.change else ()
         return Plan(affected=affected, maybe=likeliest_first(others, words) if affected.core else [], named=Selection())
 
     def _may_affect_any_op(self, path: str) -> bool:

@@ -152,6 +152,9 @@ class _Planner:
         if before and list(map(id, before.tensors)) == list(map(id, program.call.tensors)):
             warm = replace(program, before=before)
             yield from (self._case(choice, program=warm) for choice in [*shards[:2], *partials[:1]])
+            # A stale decision shows only if the first call allowed more than the second, so try both orders.
+            reverse = replace(program, call=before, before=program.call)
+            yield from (self._case(choice, program=reverse) for choice in shards[:2])
         if program.call.op.is_view and self._chosen.focus != "partials":
             written = replace(program, write_through=True)
             yield from (

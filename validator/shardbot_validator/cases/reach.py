@@ -42,12 +42,14 @@ def _copy(tensor: Any) -> Any:
         return tensor.clone()
 
 
-def reach(recorded: dict[str, list[dict[str, Any]]], ruled: list[str], scope: dict[str, Any]) -> dict[str, list[str]]:
+def reach(
+    recorded: dict[str, list[dict[str, Any]]], ruled: list[str], scope: dict[str, Any], crashing: list[str]
+) -> dict[str, list[str]]:
     """For each op, given its family's calls, the ops that its decomposition reaches on the calls it is checked on."""
     reached = {}
     for op, calls in recorded.items():
         tracer, shapes = _Tracer(set(ruled)), set()
-        for chosen in Selector(overload(op), Scope(**scope)).choose([Call.from_json(call) for call in calls]):
+        for chosen in Selector(overload(op), Scope(**scope), crashing).choose([Call.from_json(call) for call in calls]):
             call = chosen.program.call
             if call.signature not in shapes:
                 shapes.add(call.signature)

@@ -1,5 +1,6 @@
 """Chooses the valid calls that an op is checked on: its recorded or derived samples, then variations of them."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterable, Iterator
@@ -23,11 +24,13 @@ from shardbot_validator.cases.variations import (
     vary_ties,
     vary_values,
 )
+from shardbot_validator.names import family
 from shardbot_validator.scope import Scope
 from shardbot_validator.server import leave_breadcrumb
 
 _MAX_ELEMENTS = 6000
 _MAX_TRIES = 40
+_ALSO_REDUCTIONS = ("max", "min")
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class _Budget:
 
 
 _FULL = _Budget(samples=12, bases=2, per_variation=7, crossed=8)
-_POINTWISE = _Budget(samples=4, bases=1, per_variation=5, crossed=1)
+_MEDIUM = _Budget(samples=4, bases=1, per_variation=5, crossed=1)
 _DECOMPOSED = _Budget(samples=4, bases=1, per_variation=2, crossed=0)
 _LIGHT = _Budget(samples=2, bases=1, per_variation=2, crossed=0)
 
@@ -57,15 +60,26 @@ class Chosen:
         return self.focus == "everything"
 
 
+@functools.cache
 def is_derivative(op: Any) -> bool:
-    """In-place, `out=` and foreach overloads mostly share a functional overload's rule, so they get fewer cases."""
-    return bool(op._schema.is_mutable or "_foreach_" in str(op))
+    """These overloads share a functional overload's rule, so they get fewer cases."""
+    name = str(op)
+    if any(parameter.is_out for parameter in op._schema.arguments) or "_fused_" in name:
+        return True
+    functional = getattr(torch.ops.aten, family(name), None)
+    overloads = [getattr(functional, variant) for variant in functional.overloads()] if functional else []
+    is_pointwise = (
+        any(torch.Tag.pointwise in found.tags for found in [op, *overloads]) and family(name) not in _ALSO_REDUCTIONS
+    )
+    return is_pointwise and (op._schema.is_mutable or "_foreach_" in name)
 
 
 def _budget_for(op: Any, scope: Scope) -> _Budget:
     if is_derivative(op):
         return _LIGHT
-    return _DECOMPOSED if scope.decomposed else _POINTWISE if torch.Tag.pointwise in op.tags else _FULL
+    if scope.decomposed:
+        return _DECOMPOSED
+    return _MEDIUM if torch.Tag.pointwise in op.tags or op._schema.is_mutable or "_foreach_" in str(op) else _FULL
 
 
 class Selector:
