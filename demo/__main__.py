@@ -10,11 +10,10 @@ from shardbot.review.sandbox import Sandbox
 from tests.checkout import Checkout
 from tests.standin import StandIn
 from tests.standin.service import Service
-from tests.xfails.sample import TEST_FILE, add_replicating_strategy, add_test_file
+from tests.xfails.sample import TENSOR_OPS, TEST_FILE, add_replicating_strategy, add_test_file
 
 RULES = "torch/distributed/tensor/_ops/_math_ops.py"
-MATRIX_RULES = "torch/distributed/tensor/_ops/_matrix_ops.py"
-RIGHT, WRONG = 'aten.amax.default: "max"', 'aten.amax.default: "min"'
+RIGHT, WRONG = 'aten.amin.default: "min"', 'aten.amin.default: "max"'
 PATIENCE_SECONDS = 1800
 
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -42,6 +41,16 @@ def show_result(bot, number, head, *, expected):
     return comment["body"]
 
 
+def make_mistakes(checkout):
+    checkout.edit(RULES, RIGHT, WRONG)
+    add_replicating_strategy(checkout, "aten.put.default")  # Its xfail entry stays, though its tests now pass.
+    # This one's entry goes, which also switches on its unbacked test, and that cannot tell whether a size is below 4.
+    add_replicating_strategy(checkout, "aten.renorm.default")
+    signature = "def replicate_renorm(op, args_schema, kwargs_schema):\n"
+    checkout.edit(TENSOR_OPS, signature, f"{signature}    if args_schema[0].shape[0] < 4:\n        return []\n")
+    checkout.edit(TEST_FILE, '    xfail("renorm"),\n', "")
+
+
 def apply_patch(checkout, comment):
     patch = re.search(r"^```diff\n(.*?)^```$", comment, re.DOTALL | re.MULTILINE)
     if patch is None:
@@ -54,7 +63,6 @@ def play(folder):
     step("Making a repository from the installed torch's DTensor sources, with a small xfail test file")
     checkout = Checkout(folder / "pytorch")
     add_test_file(checkout)
-    checkout.edit(TEST_FILE, '"mm"', '"baddbmm"')  # Dozens of ops decompose to mm, and would all be checked.
     checkout.commit("Add DTensor op tests")
     checkout.git("switch", "--quiet", "--create", "topic")
 
@@ -63,15 +71,13 @@ def play(folder):
     console.print(f"The sandbox is off, because {problem}." if problem else "PR code will run under bubblewrap.")
     settings = {"mode": "blocking", "sandbox": "off" if problem else "on"}
     with StandIn(checkout.root) as github, Service(github, folder / "bot", **settings) as bot:
-        step("Opening a PR that reduces amax with min, gives put a rule, and keeps baddbmm off unbacked sizes")
+        step("Opening a PR that reduces amin across ranks with max, and gives put and renorm a rule")
         console.print("The first run on a machine takes a few minutes, because it records OpInfo's calls.")
-        checkout.edit(RULES, RIGHT, WRONG)
-        add_replicating_strategy(checkout, "aten.put.default")
-        checkout.edit(MATRIX_RULES, "(aten.baddbmm.default, allow_unbacked_sharding=True)", "(aten.baddbmm.default)")
+        make_mistakes(checkout)
         number = github.open_pull(head := checkout.commit("Change some rules"))
         comment = show_result(bot, number, head, expected="failure")
 
-        step(f"Commenting `{(command := '@shardbot validate amin')}`")
+        step(f"Commenting `{(command := '@shardbot validate amax')}`")
         with console.status("Validating"):
             reply = bot.ask(number, command, timeout=PATIENCE_SECONDS)
         show_comment("The reply", reply)
@@ -79,7 +85,7 @@ def play(folder):
         step("Pushing the fix, with the comment's patch applied")
         checkout.edit(RULES, WRONG, RIGHT)
         apply_patch(checkout, comment)
-        github.push(number, head := checkout.commit("Fix amax, and update the xfail lists"))
+        github.push(number, head := checkout.commit("Fix amin, and update the xfail lists"))
         show_result(bot, number, head, expected="success")
 
 

@@ -115,4 +115,4 @@ def real_wrong_rule(github):
     """With no script in it, so the real review runs."""
     source = (TORCH.parent / REAL).read_text()
     github.set_branch("main", github.commit("main", {REAL: source}))
-    return github.commit("main", {REAL: source.replace('aten.amax.default: "max"', 'aten.amax.default: "min"')})
+    return github.commit("main", {REAL: source.replace('aten.amin.default: "min"', 'aten.amin.default: "max"')})
