@@ -97,3 +97,11 @@ def test_cases_depend_on_the_seed_alone():
         return [case.id for entry in chosen for case in cases_for(entry, Scope(seed=seed))]
 
     assert ids(1) == ids(1) != ids(2)
+
+
+def test_the_cache_is_warmed_by_a_call_that_shares_its_key_and_not_its_result():
+    # DTensor's key has each list's length, so the sample's own two dims could never leave a stale entry for one.
+    chosen = chosen_for("aten.flip.default", Call(aten.flip.default, {"self": MATRIX, "dims": [0, 1]}))
+    pairs = [(entry.before.given["dims"], entry.program.call.given["dims"]) for entry in chosen if entry.before]
+    single = [(first[0] % 2, second[0] % 2) for first, second in pairs if len(first) == len(second) == 1]
+    assert set(single) == {(0, 1), (1, 0)}

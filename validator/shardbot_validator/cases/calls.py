@@ -125,6 +125,17 @@ class Call:
     def value(self, name: str) -> Any:
         return self.given[name] if name in self.given else self.parameters[name].default_value
 
+    def differs_in_one_value(self, other: "Call") -> bool:
+        """Not in a list's length, nor in whether an argument is its default: any cache key tells those apart."""
+
+        def form(call: Call, name: str) -> object:
+            value = call.value(name)
+            return len(value) if isinstance(value, list) else None, value == call.parameters[name].default_value
+
+        plain = [name for name in self.parameters if name not in dict(self.named_tensors + other.named_tensors)]
+        changed = [name for name in plain if self.value(name) != other.value(name)]
+        return len(changed) == 1 and form(self, changed[0]) == form(other, changed[0])
+
     def with_values(self, /, **changed: Any) -> "Call":
         return Call(self.op, self.given | changed)
 

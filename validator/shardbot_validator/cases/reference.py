@@ -92,3 +92,10 @@ def reference(program: Program, device: str) -> Reference:
         for index, wanted in enumerate(program.call.given.get(name, ())):
             outputs[index] = outputs[index] if wanted else None
     return Reference(outputs, has_values)
+
+
+def have_same_results(first: Program, second: Program, device: str) -> bool:
+    left, right = reference(first, device).outputs, reference(second, device).outputs
+    return len(left) == len(right) and all(
+        type(one) is type(other) and _identical(one, other) for one, other in zip(left, right, strict=True)
+    )

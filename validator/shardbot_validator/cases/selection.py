@@ -4,7 +4,7 @@ import functools
 import itertools
 import random
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from shardbot_validator.cases.calls import Call, short_hash
 from shardbot_validator.cases.deriving import derive, with_outs
 from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.recording import most_varied
-from shardbot_validator.cases.reference import program_for, reference
+from shardbot_validator.cases.reference import have_same_results, program_for, reference
 from shardbot_validator.cases.variations import (
     ARGUMENT_VARIATIONS,
     TENSOR_VARIATIONS,
@@ -99,23 +99,39 @@ class Selector:
         for variant in itertools.islice(variants, tries):
             if len(chosen) == count:
                 break
-            call, device = variant.call, self._scope.device
-            if call.key in self._seen or call.key in self._skipped:
+            call = variant.call
+            if call.key in self._seen:
                 continue
             if self._scope.profile == "default":
                 self._seen.add(call.key)
                 if call.elements > _MAX_ELEMENTS:
                     continue
-            leave_breadcrumb(call.key)
-            try:
-                program = program_for(with_outs(call, device), device)
-                reference(program, device)
-            except Exception as error:
-                self.last_error = str(error).partition("\n")[0]
-                continue
-            if program.call.tensors:
+            if (program := self._program(call)) and program.call.tensors:
                 chosen.append(Chosen(program, variant.focus, variant.before))
         return chosen
+
+    def _program(self, call: Call) -> Program | None:
+        """None if the plain op rejects the call, or has crashed on it."""
+        if call.key in self._skipped:
+            return None
+        leave_breadcrumb(call.key)
+        try:
+            program = program_for(with_outs(call, self._scope.device), self._scope.device)
+            reference(program, self._scope.device)
+        except Exception as error:
+            self.last_error = str(error).partition("\n")[0]
+            return None
+        return program
+
+    def _with_best_warm_up(self, entry: Chosen, siblings: list[Variant]) -> Chosen:
+        """A stale cache entry shows only after a call that shares its key and has another result."""
+        if entry.before is None:
+            return entry
+        for other in (entry.before, *(sibling.call for sibling in siblings if sibling.before)):
+            program = self._program(other) if entry.program.call.differs_in_one_value(other) else None
+            if program and not have_same_results(program, entry.program, self._scope.device):
+                return replace(entry, before=other)
+        return entry
 
     def _in_dtype(self, call: Call) -> Call:
         if not self._scope.dtype:
@@ -141,7 +157,10 @@ class Selector:
                 # Each argument may change the rule, and each kind of value may break it, whatever the overload.
                 if index == 0 and variation in (vary_dims, vary_values):
                     count += 2
-                changed += self._valid(variation(base, self._rng(index, variation.__name__)), count)
+                variants = variation(base, self._rng(index, variation.__name__))
+                siblings = list(itertools.islice(variants, _MAX_TRIES)) if variation in ARGUMENT_VARIATIONS else []
+                valid = self._valid(siblings or variants, count)
+                changed += [self._with_best_warm_up(entry, siblings) for entry in valid]
         yield from changed
         rng = self._rng("crossed")
         if any(result.name == "indices" for result in self._op._schema.returns) or "arg" in str(self._op):
