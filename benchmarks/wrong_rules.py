@@ -11,7 +11,7 @@ from shardbot_validator.report.rules import Finding
 HEADER = """\
 # Wrong rules in torch {torch}
 
-{rules:,} incorrect rules in {ops} of {checked:,} checked overloads, as {causes} causes. 
+{rules:,} incorrect rules in {ops} of {checked:,} checked overloads, as {causes} causes.
 Each was confirmed on real gloo ranks ({device}, seed {seed}).
 A cause is a rule function with a symptom, so one bug can have several rows. A row shows its smallest case.
 Those marked "needs" show only with such values. The report has every rule, with its repro. To write this page:

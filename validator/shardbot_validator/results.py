@@ -36,7 +36,6 @@ class Survey:
     no_cases: str | None = None
     missing: dict[str, str] = field(default_factory=dict)
     """From input placements to the output placements that would hold."""
-    propagated: list[str] = field(default_factory=list)
     executed: dict[str, list[int]] = field(default_factory=dict)
     """The first lines of the statements that ran, by file."""
     seconds: float = 0

@@ -1,12 +1,12 @@
 """The last job: the comment and the check, from a report that PR code could have written."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
 from shardbot.actions.workflow import Plan, Workflow
 from shardbot.errors import UsageError
 from shardbot.github.commands import Waive, parse_command, suggest
+from shardbot.github.gate import says_blocked
 from shardbot.github.records import Pull
 from shardbot.render import messages
 from shardbot.render.comment import CommentContext, after_waivers, render_reply
@@ -15,7 +15,6 @@ from shardbot.review.verdict import decide
 from shardbot_validator.report import Report
 
 MAX_REPORT_BYTES = 128 << 20
-_MAX_STACK = 100
 
 
 def publish_report(workflow: Workflow, plan: Plan, file: Path) -> None:
@@ -35,7 +34,7 @@ def publish_report(workflow: Workflow, plan: Plan, file: Path) -> None:
         workflow.show(outcome, head=head, number=plan.number)
     elif blocked and not plan.command.reruns_gate:  # Any run may add a block; only the latest full one clears it.
         workflow.show(outcome, head=head, number=None)
-    elif plan.command.reruns_gate and check and check.blocked and report.verdict != "undecided":
+    elif plan.command.reruns_gate and check and says_blocked(check) and report.verdict != "undecided":
         workflow.show(outcome, head=None, number=plan.number)  # A run of named ops took the check, but no comment.
     if blocked:
         _hold_prs_above(workflow, pull)
@@ -61,10 +60,9 @@ def _read_report(file: Path, plan: Plan, *, xfails_block: bool) -> Report:
 
 def _hold_prs_above(workflow: Workflow, pull: Pull) -> None:
     """Those that are still running will see this PR's check when they publish."""
-    listed = re.findall(r"^\* #(\d{1,9})\b", pull.body or "", re.MULTILINE)[:_MAX_STACK]
-    for other in filter(None, map(workflow.pull, listed)):
+    for other in filter(None, (workflow.pull(str(number)) for number in pull.stack if number != pull.number)):
         check = workflow.client.check(other.head.sha, workflow.settings.name) if pull.number in other.below else None
-        if check and not (check.open or check.blocked):
+        if check and not (check.open or says_blocked(check)):
             workflow.show(workflow.settings.gate().held([pull.number]), head=other.head.sha, number=None)
 
 

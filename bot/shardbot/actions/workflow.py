@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pydantic import BaseModel
 
 from shardbot.errors import UsageError
-from shardbot.github.client import Client
+from shardbot.github.client import Client, StoredCheck
 from shardbot.github.commands import Command, Validate, Waive, parse_command
-from shardbot.github.connection import TokenConnection, retried
+from shardbot.github.connection import TokenConnection
 from shardbot.github.events import Request, requests_in
-from shardbot.github.gate import Outcome, publish, reply
-from shardbot.github.records import Comment, Pull
+from shardbot.github.gate import Outcome, publish, reply, says_blocked
+from shardbot.github.records import Pull
 from shardbot.jobs.records import Commits
 from shardbot.render.comment import Waiver
 from shardbot.settings import Settings
@@ -31,34 +31,9 @@ class Plan(BaseModel):
 
 
 @dataclass(frozen=True)
-class StoredCheck:
-    open: bool
-    title: str
-    summary: str
-
-    @property
-    def blocked(self) -> bool:
-        return self.title.startswith(("Blocked", "Would block"))
-
-
-class _Client(Client):
-    @retried
-    def comments_on(self, number: int) -> list[Comment]:
-        return list(map(Comment.model_validate, self._pages(f"/issues/{number}/comments")))
-
-    @retried
-    def check(self, head: str, name: str) -> StoredCheck | None:
-        for run in self._call("GET", f"/commits/{head}/check-runs", check_name=name)["check_runs"]:
-            if run["app"]["slug"] == self.connection.login().removesuffix("[bot]"):
-                output = run["output"]
-                return StoredCheck(run["status"] != "completed", output["title"] or "", output["summary"] or "")
-        return None
-
-
-@dataclass(frozen=True)
 class Workflow:
     settings: Settings
-    client: _Client
+    client: Client
     url: str
     """Of this run's page, which has the report as an artifact."""
 
@@ -66,14 +41,12 @@ class Workflow:
     def of(cls, settings: Settings, environ: Mapping[str, str]) -> "Workflow":
         names = ("GITHUB_API_URL", "GITHUB_TOKEN", "GITHUB_REPOSITORY", "GITHUB_SERVER_URL", "GITHUB_RUN_ID")
         api, token, repository, server, run_id = (variable(environ, name) for name in names)
-        client = _Client(TokenConnection(api, token), repository)
+        client = Client(TokenConnection(api, token), repository)
         return cls(settings, client, f"{server}/{repository}/actions/runs/{run_id}")
 
     def pull(self, subject: str) -> Pull | None:
         """None unless it is open."""
-        if not subject.isdecimal():
-            return next((group for group in self.client.merge_groups() if group.head.ref == subject), None)
-        pull = self.client.pull(int(subject))
+        pull = self.client.pull_or_merge_group(subject)
         return pull if pull and pull.state == "open" else None
 
     def maintainers_commands(self, number: int) -> Iterator[tuple[str, Command]]:
@@ -92,7 +65,7 @@ class Workflow:
     def blocked_below(self, pull: Pull) -> list[int]:
         lower = filter(None, (self.pull(str(number)) for number in pull.below))
         checks = {other.number: self.client.check(other.head.sha, self.settings.name) for other in lower}
-        return [number for number, check in checks.items() if check and check.blocked]
+        return [number for number, check in checks.items() if check and says_blocked(check)]
 
     def show(self, outcome: Outcome, *, head: str | None, number: int | None) -> None:
         summary = f"{outcome.check.summary}\n\n[Workflow run]({self.url})"

@@ -18,6 +18,7 @@ from shardbot.github.events import Malformed
 from shardbot.render.comment import render_comment
 from shardbot.render.page import render_page
 from shardbot.review.reports import dump_report
+from shardbot.review.verdict import EXIT_STATUS
 from shardbot.settings import load_settings
 from shardbot_validator.report import Report
 
@@ -68,7 +69,7 @@ def audit(folder: Path, ops: tuple[str, ...]) -> None:
     _write(report := audit_nightly(load_settings(), ops), folder)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         Path(summary).write_text(render_comment(report), encoding="utf-8")
-    raise SystemExit({"pass": 0, "fail": 1, "undecided": 3}[report.verdict])
+    raise SystemExit(EXIT_STATUS[report.verdict])
 
 
 @contextlib.contextmanager

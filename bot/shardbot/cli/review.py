@@ -26,10 +26,10 @@ from shardbot.review.host import Host
 from shardbot.review.options import Options
 from shardbot.review.reports import dump_report
 from shardbot.review.validate import read_registry, validate_ops
+from shardbot.review.verdict import EXIT_STATUS
 from shardbot.review.xfails import apply_patch
 from shardbot_validator.report import Report
 
-_EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
 _WRITERS: dict[str, Callable[[Report], str]] = {"json": dump_report, "markdown": render_comment, "html": render_page}
 _POSITIVE = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -118,7 +118,7 @@ def _finish(report: Report, given: dict[str, Any]) -> NoReturn:
         if given[name]:
             given[name].write_text(write(report), encoding="utf-8")
     print_report(report, Console(), repros=given["show_repro"], incorrect_only=given["incorrect_only"])
-    sys.exit(_EXIT_STATUS[report.verdict])
+    sys.exit(EXIT_STATUS[report.verdict])
 
 
 @click.command()

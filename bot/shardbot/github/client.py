@@ -37,6 +37,13 @@ class Check:
 
 
 @dataclass(frozen=True)
+class StoredCheck:
+    open: bool
+    title: str
+    summary: str
+
+
+@dataclass(frozen=True)
 class Client:
     connection: Connection
     repository: str
@@ -85,6 +92,12 @@ class Client:
         groups = (merge_group(ref["ref"].removeprefix("refs/heads/"), ref["object"]["sha"]) for ref in refs)
         return [group for group in groups if group]
 
+    def pull_or_merge_group(self, name: str) -> Pull | None:
+        """`name` is a PR's number, or a merge queue's branch."""
+        if name.isdecimal():
+            return self.pull(int(name))
+        return next((group for group in self.merge_groups() if group.head.ref == name), None)
+
     @retried
     def compare(self, base: str, head: str) -> Comparison | None:
         """None if the two have no commit in common. Pinned to commits, unlike a PR's own list of files."""
@@ -106,6 +119,23 @@ class Client:
         """The comments made since then, on any issue or PR."""
         listed = self._pages("/issues/comments", since=f"{since.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}")
         return [comment for comment in map(Comment.model_validate, listed) if comment.created_at >= since]
+
+    @retried
+    def comments_on(self, number: int) -> list[Comment]:
+        return list(map(Comment.model_validate, self._pages(f"/issues/{number}/comments")))
+
+    @retried
+    def check(self, head: str, name: str) -> StoredCheck | None:
+        for run in self._our_check_runs(head, name):
+            return StoredCheck(
+                run["status"] != "completed", run["output"]["title"] or "", run["output"]["summary"] or ""
+            )
+        return None
+
+    def _our_check_runs(self, head: str, name: str) -> list[Any]:
+        slug = self.connection.login().removesuffix("[bot]")
+        listed = self._call("GET", f"/commits/{head}/check-runs", check_name=name, filter="all", per_page=PAGE)
+        return [run for run in listed["check_runs"] if (run.get("app") or {}).get("slug") in (slug, None)]
 
     @retried
     def react(self, comment_id: int, content: Literal["eyes", "confused"]) -> None:
@@ -135,9 +165,7 @@ class Client:
     @retried
     def put_check(self, head: str, name: str, check: Check, *, external_id: str = "", create: bool = True) -> None:
         """Leave `head` with one check run of the bot's. With `create=False`, only one that is still open changes."""
-        slug = self.connection.login().removesuffix("[bot]")
-        listed = self._call("GET", f"/commits/{head}/check-runs", check_name=name, filter="all", per_page=PAGE)
-        ours = [run for run in listed["check_runs"] if (run.get("app") or {}).get("slug") in (slug, None)]
+        ours = self._our_check_runs(head, name)
         if not ours and create:
             self._call("POST", "/check-runs", _check_fields(check, external_id) | {"name": name, "head_sha": head})
         for run in ours:

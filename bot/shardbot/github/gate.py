@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from shardbot.github.client import Annotation, Check, Client, Conclusion
+from shardbot.github.client import Annotation, Check, Client, Conclusion, StoredCheck
 from shardbot.render import messages
 from shardbot.render.comment import MARKER, CommentContext, Waiver, after_waivers, headline, render_comment
 from shardbot.render.summary import Cause, causes_by_section, short_name
@@ -114,6 +114,11 @@ def _summary(comment: str) -> str:
     if len(comment.encode()) <= MAX_SUMMARY_BYTES:
         return comment
     return comment.partition("\n")[0] + "\nThe report is too long to show here: see the comment on the PR."
+
+
+def says_blocked(check: StoredCheck) -> bool:
+    """By its title, since an advisory check's conclusion is neutral either way."""
+    return check.title.startswith(("Blocked", "Would block"))
 
 
 def publish(client: Client, outcome: Outcome, *, name: str, head: str | None, number: int | None) -> None:

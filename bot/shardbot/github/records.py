@@ -12,7 +12,7 @@ Number = Annotated[int, Field(gt=0, lt=1 << 63)]
 QUEUE_BRANCHES = "gh-readonly-queue/"
 _QUEUE_BRANCH = re.compile(rf"{QUEUE_BRANCHES}(?P<base>[^\s\0]+)/pr-(?P<number>\d+)-(?P<parent>[0-9a-f]{{40,64}})")
 _STACK_BRANCH = re.compile(r"gh/[^/]+/\d+/base")
-_STACK_ENTRY = re.compile(r"^\* (__->__ )?#(\d{1,9})\b", re.MULTILINE)
+_STACK_ENTRY = re.compile(r"^\* (?:__->__ )?#(\d{1,9})\b", re.MULTILINE)
 _MAX_STACK = 100
 
 
@@ -47,12 +47,15 @@ class Pull(BaseModel):
         return self.user.login if self.user else None
 
     @property
-    def below(self) -> list[int]:
-        """The PRs that land with this one: those under the arrow in the list that ghstack keeps in the body."""
+    def stack(self) -> list[int]:
+        """The PRs in the list that ghstack keeps in the body, from the top down."""
         entries = _STACK_ENTRY.findall(self.body or "") if _STACK_BRANCH.fullmatch(self.base.ref) else []
-        numbers = list(dict.fromkeys(int(number) for _, number in entries))
-        lower = numbers[numbers.index(self.number) + 1 :] if self.number in numbers else []
-        return [number for number in lower if number][:_MAX_STACK]
+        return list(dict.fromkeys(filter(None, map(int, entries))))[:_MAX_STACK]
+
+    @property
+    def below(self) -> list[int]:
+        """The PRs that land with this one."""
+        return self.stack[self.stack.index(self.number) + 1 :] if self.number in self.stack else []
 
 
 def merge_group(branch: str, head: str) -> Pull | None:

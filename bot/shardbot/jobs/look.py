@@ -60,7 +60,7 @@ class _Look:
         subject.settled = False
         self.store.save_subject(subject)
 
-        pull = self._read_pull()
+        pull = self.client.pull_or_merge_group(subject.name)
         self._pin(pull)
         self._end_runs()
         self._note_findings()
@@ -79,11 +79,6 @@ class _Look:
 
         subject.settled, subject.looked_at = True, started
         self.store.save_subject(subject)
-
-    def _read_pull(self) -> Pull | None:
-        if self.subject.number:
-            return self.client.pull(self.subject.number)
-        return next((group for group in self.client.merge_groups() if group.head.ref == self.subject.name), None)
 
     def _pin(self, pull: Pull | None) -> None:
         """Settle which commits the PR stands for."""

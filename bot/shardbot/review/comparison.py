@@ -79,13 +79,9 @@ class Comparer:
             self.base_registry.gpu,
         )
 
-    def cached_baseline(self, op: str, recorded: list[Any]) -> Baseline | None:
-        stored = self.cache.get(self._key(op, recorded))
-        return stored and parse(Baseline, stored)
-
     def baseline(self, op: str, recorded: list[Any]) -> Baseline:
-        if baseline := self.cached_baseline(op, recorded):
-            return baseline
+        if stored := self.cache.get(self._key(op, recorded)):
+            return parse(Baseline, stored)
         if op not in self.base_registry.overloads:
             return Baseline(Survey(no_cases="the base has no such op"), [])
         survey = self.base.survey(op, recorded, self._scope(op))

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from shardbot_validator.report import Report
 
+EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
+
 
 def _unchecked(report: Report) -> str:
     """The names that had to be checked and were not, in any overload, with the reasons."""

@@ -15,7 +15,7 @@ from shardbot_validator.cases.calls import short_hash
 from shardbot_validator.cases.placements import partials_for, shard_dim
 from shardbot_validator.cases.producers import PRODUCERS
 from shardbot_validator.cases.programs import Case, Program
-from shardbot_validator.cases.selection import Chosen, is_derivative
+from shardbot_validator.cases.selection import Chosen, shares_a_rule
 from shardbot_validator.scope import Scope
 
 Choice = tuple[str, ...]
@@ -114,7 +114,7 @@ class _Planner:
         choices = _covering(self._tensors, options, self._rng)
         shards = [choice for choice in choices if not _has(choice, "P")]
         partials = [choice for choice in choices if _has(choice, "P")]
-        light = is_derivative(self._program.call.op) or self._scope.decomposed
+        light = shares_a_rule(self._program.call.op) or self._scope.decomposed
         if chosen.is_base:
             yield from map(
                 self._case,

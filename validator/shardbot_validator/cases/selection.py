@@ -61,7 +61,7 @@ class Chosen:
 
 
 @functools.cache
-def is_derivative(op: Any) -> bool:
+def shares_a_rule(op: Any) -> bool:
     """These overloads share a functional overload's rule, so they get fewer cases."""
     name = str(op)
     if any(parameter.is_out for parameter in op._schema.arguments) or "_fused_" in name:
@@ -75,7 +75,7 @@ def is_derivative(op: Any) -> bool:
 
 
 def _budget_for(op: Any, scope: Scope) -> _Budget:
-    if is_derivative(op):
+    if shares_a_rule(op):
         return _LIGHT
     if scope.decomposed:
         return _DECOMPOSED

@@ -15,9 +15,6 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 
 from shardbot_validator.checks import ranks
 
-propagated: set[str] = set()
-"""Every op that DTensor has looked for a rule for, those inside decompositions included."""
-
 
 def _map_specs(change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, DTensorSpec):
@@ -48,7 +45,6 @@ def _share_shapes(infer: Any) -> Any:
     def infer_once(propagator: Any, schema: Any) -> Any:
         key = _arguments(schema, lambda spec: spec.tensor_meta)
         if key not in inferred:
-            propagated.add(str(schema.op))
             inferred[key] = infer(propagator, schema)
         return copy.copy(inferred[key]) if isinstance(inferred[key], list) else inferred[key]
 

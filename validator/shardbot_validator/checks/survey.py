@@ -9,7 +9,6 @@ from shardbot_validator.cases.calls import Call, overload
 from shardbot_validator.cases.plan import TraceBudget, cases_for
 from shardbot_validator.cases.reference import reference
 from shardbot_validator.cases.selection import Selector
-from shardbot_validator.checks import sharing
 from shardbot_validator.checks.oracle import missing_rules
 from shardbot_validator.checks.simulation import Simulator
 from shardbot_validator.registry import is_composite, needs_cuda, rule_kinds
@@ -71,7 +70,6 @@ def survey(op: str, recorded: list[dict[str, Any]], scope: dict[str, Any], crash
     return Survey(
         results=results,
         missing={", ".join(choice): outputs for choice, outputs in missing.items()},
-        propagated=sorted(sharing.propagated),
         seconds=round(time.process_time(), 2),
         executed=coverage.executed(),
     )
