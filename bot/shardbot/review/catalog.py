@@ -48,7 +48,7 @@ class Catalog:
         self._is_peer_profile = options.profile == "pytorch"
         as_peer = (options.dtype, options.max_samples, options.allow_composite)
         dtype, max_samples, composite = as_peer if self._is_peer_profile else (None, None, False)
-        self._how = {
+        self._how: dict[str, Any] = {
             "profile": options.profile,
             "dtype": dtype,
             "max_samples": max_samples,
@@ -156,7 +156,7 @@ class Catalog:
         """The ops that each op's decomposition reaches, down to those that are `ruled`."""
         key = ("reach", self._key, self._how, digest(sorted(ops), sorted(ruled)))
         if (stored := self._cache.get(key)) is None:
-            calls, scope = self.calls(ops), asdict(Scope(profile=str(self._how["profile"]), decomposed=True))
+            calls, scope = self.calls(ops), asdict(Scope(profile=self._how["profile"], decomposed=True))
 
             def trace(engine: Engine, batch: list[str]) -> object:
                 recorded = {op: calls.get(family(op), []) for op in batch}
