@@ -66,7 +66,16 @@ def test_variants_are_derived_from_the_functional_call(op, source):
 
 
 @pytest.mark.parametrize(
-    "op", ["aten.relu6.default", "aten._fused_adam_.default", "aten._upsample_bicubic2d_aa_backward.default"]
+    "op",
+    [
+        "aten.relu6.default",
+        "aten._fused_adam_.default",
+        "aten._upsample_bicubic2d_aa_backward.default",
+        "aten._scaled_mm.default",
+        "aten._index_put_impl_.default",
+        "aten.bernoulli.float_out",
+        "aten.float_power_.Scalar",
+    ],
 )
 def test_an_op_with_no_samples_gets_calls_from_its_schema_the_table_or_autograd(op):
     assert chosen_for(op)
@@ -76,6 +85,15 @@ def test_a_buffer_that_the_schema_does_not_mark_as_mutated_is_still_an_output():
     buffers = {"running_mean": torch.zeros(6), "running_var": torch.ones(6)}
     given = {"input": MATRIX, "weight": None, "bias": None, **buffers, "training": True, "momentum": 0.5, "eps": 0.1}
     assert program_for(Call(aten.native_batch_norm.default, given), "cpu").mutated == (1, 2)
+
+
+@pytest.mark.parametrize(("training", "error"), [(False, "depends on memory outside"), (True, "writes past the end")])
+def test_a_call_that_overruns_a_tensor_is_invalid_although_the_op_raises_nothing(training, error):
+    too_short = {"running_mean": torch.zeros(1), "running_var": torch.ones(1)}
+    given = {"input": MATRIX, "weight": None, "bias": None, **too_short, "momentum": 0.5, "eps": 0.1}
+    program = program_for(Call(aten.native_batch_norm.default, given | {"training": training}), "cpu")
+    with pytest.raises(ValueError, match=error):
+        reference(program, "cpu")
 
 
 @pytest.mark.parametrize("op", [aten.rand_like.default, aten.empty_like.default])

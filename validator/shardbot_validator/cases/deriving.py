@@ -11,7 +11,7 @@ import torch
 from shardbot_validator.cases.calls import Call, leaves, map_tensors, overload
 from shardbot_validator.cases.recording import calls_made_by
 from shardbot_validator.cases.table import SAMPLES
-from shardbot_validator.cases.values import distinct
+from shardbot_validator.cases.values import distinct, is_signed
 from shardbot_validator.names import family, is_backward, packet
 
 _INVENTED_SHAPES = ((4, 6), (2, 4, 6), (4, 4), (2, 2, 4, 6), (2, 2, 2, 4, 4))
@@ -36,7 +36,7 @@ def _coerce(value: Any, parameter: Any) -> Any:
         case "Tensor" if is_number:
             return torch.tensor(value)
         case "List[Tensor]" if torch.is_tensor(value):
-            return [value, value[-1].clone() if value.ndim > 1 else value.clone()]
+            return [value, value[-1].clone() if value.ndim > 1 and len(value) else value.clone()]
         case "List[number]" if not isinstance(value, list):
             return [value if is_number else 2, 3]
         case "number" | "float" if torch.is_tensor(value):
@@ -51,7 +51,7 @@ def _coerce(value: Any, parameter: Any) -> Any:
 def _invent(parameter: Any, like: Any, rng: random.Random) -> Any:
     match type_of(parameter):
         case "Tensor" | "List[Tensor]":
-            tensor = distinct(like.shape, like.dtype, rng, signed=bool((like.real < 0).any()))
+            tensor = distinct(like.shape, like.dtype, rng, signed=is_signed(like))
             return _coerce(tensor, parameter)
         case "List[int]" if parameter.name in ("shape", "size"):
             return list(reversed(like.shape))
@@ -104,7 +104,7 @@ def _from_schema(op: Any, rng: random.Random) -> Iterator[Call]:
         for given in SAMPLES[family(str(op))]():
             yield _adapt(op, given, next(leaves(list(given.values()))), rng)
         return
-    for dtype, signed in ((torch.float32, True), (torch.float32, False), (torch.int64, False)):
+    for dtype, signed in ((torch.float32, True), (torch.float32, False), (torch.int64, False), (torch.float64, False)):
         for shape in _INVENTED_SHAPES:
             like = distinct(shape, dtype, rng, signed=signed)
             call = _adapt(op, {}, like, rng)
@@ -149,7 +149,8 @@ def with_outs(call: Call, device: str) -> Call:
         return call
     bare = Call(call.op, {name: value for name, value in call.given.items() if name not in names})
     twin = next(_functional_twins(call.op), None)
-    probe = Call(twin, bare.given) if twin else bare.with_values(**{name: torch.empty(0) for name in names})
+    defaults = {p.name: p.default_value for p in _inputs(call.op) if isinstance(p.default_value, float)}
+    probe = Call(twin, defaults | bare.given) if twin else bare.with_values(**{name: torch.empty(0) for name in names})
     results = probe.run(tensor.to(device, copy=True) for tensor in probe.tensors)
     outs = map_tensors(lambda result: torch.zeros(result.shape, dtype=result.dtype), results)
     return bare.with_values(**dict(zip(names, outs if len(names) > 1 else [outs], strict=True)))

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from shardbot_validator.cases.calls import Call, leaves
+from shardbot_validator.cases.margins import WithMargins
 from shardbot_validator.cases.programs import Program
+from shardbot_validator.cases.values import magnitude
 
 _MAX_OUTPUT_ELEMENTS = 50_000
 
@@ -30,8 +32,11 @@ def _identical(left: Any, right: Any) -> bool:
     return torch.equal(left, right) or bool(((left == right) | (left != left) & (right != right)).all())
 
 
-def _copies(tensors: Any, device: str) -> list[Any]:
-    return [tensor.to(device, copy=True) for tensor in tensors]
+def _alike(left: Any, right: Any) -> bool:
+    """Allows for another order of summation, which a deterministic kernel may use."""
+    if not (torch.is_tensor(left) and left.is_floating_point() and left.shape == right.shape):
+        return False
+    return torch.allclose(left.double(), right.double(), rtol=0.01, atol=0.01 * magnitude(left), equal_nan=True)
 
 
 @contextlib.contextmanager
@@ -50,6 +55,17 @@ def _is_marked(output: Any) -> bool:
     return bool((output == torch.iinfo(output.dtype).max if is_integer else output != output).any())
 
 
+def _has_values(output: Any, marked: Any) -> bool:
+    """`marked` is the same output, with uninitialised memory marked and other values past each input's end."""
+    if output is None or _identical(output, marked):
+        return True
+    if _is_marked(marked):
+        return False
+    if not _alike(output, marked):
+        raise ValueError("its result depends on memory outside its arguments")
+    return True
+
+
 def _is_random(call: Call) -> bool:
     if "dropout_p" in call.parameters:
         return bool(call.value("dropout_p"))
@@ -59,7 +75,7 @@ def _is_random(call: Call) -> bool:
 
 def program_for(call: Call, device: str) -> Program:
     """Finds what the call mutates by running it, since schemas do not always say. Raises if the call is invalid."""
-    tensors = _copies(call.tensors, device)
+    tensors = WithMargins(call.tensors, device).tensors
     call.run(tensors)
     mutated = [
         index
@@ -74,24 +90,24 @@ def program_for(call: Call, device: str) -> Program:
 def reference(program: Program, device: str) -> Reference:
     """Raises if the program is invalid."""
 
-    def run() -> list[Any]:
-        results = leaves(program.run(program.prepare(_copies(program.inputs.values(), device))))
+    def run(*, high: bool) -> list[Any]:
+        inputs = WithMargins(program.inputs.values(), device, high=high)
+        results = leaves(program.run(program.prepare(inputs.tensors)))
+        if inputs.were_written():
+            raise ValueError("it writes past the end of a tensor")
         return [result.detach().cpu() if torch.is_tensor(result) else result for result in results]
 
-    outputs = run()
+    outputs = run(high=False)
     if sum(output.numel() for output in outputs if torch.is_tensor(output)) > _MAX_OUTPUT_ELEMENTS:
         raise ValueError("the result is too large")
     if _is_random(program.call):
         return Reference(outputs, [False] * len(outputs))
     with _marking_uninitialised_memory():
-        marked = run()
-    has_values = [
-        _identical(first, second) or not _is_marked(second) for first, second in zip(outputs, marked, strict=True)
-    ]
+        marked = run(high=True)
     for name in ("output_mask", "grad_input_mask"):
         for index, wanted in enumerate(program.call.given.get(name, ())):
             outputs[index] = outputs[index] if wanted else None
-    return Reference(outputs, has_values)
+    return Reference(outputs, [_has_values(first, second) for first, second in zip(outputs, marked, strict=True)])
 
 
 def have_same_results(first: Program, second: Program, device: str) -> bool:

@@ -69,6 +69,16 @@ def _grouped_mm() -> Samples:
     yield {"self": left[0], "mat2": right, "offs": torch.tensor([8, 16], dtype=torch.int32)}
 
 
+def _index_put() -> Samples:
+    for accumulate in (False, True):
+        yield {
+            "self": _floats(4, 6),
+            "indices": [torch.tensor([2, 0])],
+            "values": _floats(2, 6),
+            "accumulate": accumulate,
+        }
+
+
 SAMPLES: dict[str, Callable[[], Samples]] = {
     "fused_adam": _optimizer,
     "fused_adamw": _optimizer,
@@ -80,4 +90,5 @@ SAMPLES: dict[str, Callable[[], Samples]] = {
     "scaled_dot_product_flash_attention": _attention,
     "scaled_mm": _scaled_mm,
     "grouped_mm": _grouped_mm,
+    "index_put_impl": _index_put,
 }

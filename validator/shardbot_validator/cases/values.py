@@ -20,6 +20,10 @@ def magnitude(tensor: Any) -> float:
     return float(wide.nan_to_num(0, 0, 0).max())
 
 
+def is_signed(tensor: Any) -> bool:
+    return bool(tensor.is_complex() or (tensor.double() < 0).any())
+
+
 def power_of_two(near: float) -> float:
     return float(2.0 ** math.floor(math.log2(near))) if near else 1.0
 
@@ -57,5 +61,5 @@ def resized(tensor: Any, shape: Sequence[int], rng: random.Random) -> Any:
     if len(shape) == tensor.ndim and all(new <= old for new, old in zip(shape, tensor.shape, strict=True)):
         return tensor[tuple(map(slice, shape))].contiguous()
     if tensor.is_floating_point() or tensor.is_complex() or not tensor.numel():
-        return distinct(shape, tensor.dtype, rng, signed=tensor.is_complex() or bool((tensor < 0).any()))
+        return distinct(shape, tensor.dtype, rng, signed=is_signed(tensor))
     return tensor.flatten()[torch.arange(count) % tensor.numel()].reshape(shape)

@@ -10,7 +10,7 @@ import torch
 
 from shardbot_validator.cases.calls import Call
 from shardbot_validator.cases.deriving import type_of
-from shardbot_validator.cases.values import distinct, generator, resized
+from shardbot_validator.cases.values import distinct, generator, is_signed, resized
 from shardbot_validator.names import is_backward
 
 Focus = Literal["shards", "partials", "both", "everything"]
@@ -132,7 +132,9 @@ def _map_floats(call: Call, change: Callable[[Any], Any], *, first_only: bool = 
 
 
 def _input_dtypes(call: Call, rng: random.Random) -> Iterator[Variant]:
-    integers = _map_floats(call, lambda t: distinct(t.shape, torch.int64, rng, signed=bool((t < 0).any())))
+    if call.op.namespace == "prims":  # Their callers promote types for them.
+        return
+    integers = _map_floats(call, lambda t: distinct(t.shape, torch.int64, rng, signed=is_signed(t)))
     yield Variant(integers)
     yield Variant(_map_floats(call, lambda t: distinct(t.shape, torch.bool, rng)))
     for dtype in (torch.bool, torch.int64):

@@ -81,16 +81,16 @@ def _repro_device(case: Case, device: str) -> str:
 
 def _witness(case: Case, outcome: Outcome, device: str) -> Witness:
     program, outputs = case.program, reference(case.program, device).outputs
-    symptom = outcome.problem
+    symptom, setting = outcome.problem, ""
     if program.write_through:
         symptom = "a write through the view does not reach its base"
     elif program.before:
         symptom += " on a warm sharding cache"
     elif program.producer:
-        symptom += " after another op"
-    elif program.mutated:
-        symptom += " in a mutated argument" if outcome.output >= len(outputs) - len(program.mutated) else ""
-    detail = symptom + (f" (output {outcome.output})" if len(outputs) > 1 else "")
+        setting = " after another op"
+    elif program.mutated and outcome.output >= len(outputs) - len(program.mutated):
+        setting = " in a mutated argument"
+    detail = symptom + setting + (f" (output {outcome.output})" if len(outputs) > 1 else "")
     title = f"{program.call.op}, {outcome.rule}: {detail}."
     return Witness(
         case=case.to_json(),
