@@ -75,10 +75,16 @@ def test_variants_are_derived_from_the_functional_call(op, source):
         "aten._index_put_impl_.default",
         "aten.bernoulli.float_out",
         "aten.float_power_.Scalar",
+        "aten._foreach_mm.default",
     ],
 )
 def test_an_op_with_no_samples_gets_calls_from_its_schema_the_table_or_autograd(op):
     assert chosen_for(op)
+
+
+def test_a_prim_of_floats_is_not_given_integers():
+    chosen = chosen_for("prims.bessel_j0.default")
+    assert {entry.program.call.tensors[0].is_floating_point() for entry in chosen} == {True}
 
 
 def test_a_buffer_that_the_schema_does_not_mark_as_mutated_is_still_an_output():

@@ -130,3 +130,8 @@ def test_the_oracle_finds_the_rules_that_hold_on_every_call():
 
 def test_a_rule_that_holds_only_by_luck_is_not_missing():
     assert oracle(aten.sum.default, [{"self": torch.tensor([3.0])}], ["P(max)"]) == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_the_oracle_draws_no_rule_from_low_precision(dtype):
+    assert oracle(aten.clone.default, [{"self": EVEN.to(dtype)}], ["S(0)"]) == {}

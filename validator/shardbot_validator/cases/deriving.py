@@ -23,6 +23,11 @@ def type_of(parameter: Any) -> str:
     return name.removeprefix("Optional[")[:-1] if name.startswith("Optional[") else name
 
 
+def promotes_nothing(op: Any) -> bool:
+    """A prim's caller promotes types for it, so integers in place of floats are outside its contract."""
+    return bool(op.namespace == "prims")
+
+
 def _inputs(op: Any) -> list[Any]:
     return [parameter for parameter in op._schema.arguments if not parameter.is_out]
 
@@ -105,6 +110,8 @@ def _from_schema(op: Any, rng: random.Random) -> Iterator[Call]:
             yield _adapt(op, given, next(leaves(list(given.values()))), rng)
         return
     for dtype, signed in ((torch.float32, True), (torch.float32, False), (torch.int64, False), (torch.float64, False)):
+        if dtype == torch.int64 and promotes_nothing(op):
+            continue
         for shape in _INVENTED_SHAPES:
             like = distinct(shape, dtype, rng, signed=signed)
             call = _adapt(op, {}, like, rng)

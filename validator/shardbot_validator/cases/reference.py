@@ -36,7 +36,7 @@ def _alike(left: Any, right: Any) -> bool:
     """Allows for another order of summation, which a deterministic kernel may use."""
     if not (torch.is_tensor(left) and left.is_floating_point() and left.shape == right.shape):
         return False
-    return torch.allclose(left.double(), right.double(), rtol=0.01, atol=0.01 * magnitude(left), equal_nan=True)
+    return bool(torch.allclose(left.double(), right.double(), rtol=0.01, atol=0.01 * magnitude(left), equal_nan=True))
 
 
 @contextlib.contextmanager

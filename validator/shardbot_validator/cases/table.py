@@ -79,6 +79,10 @@ def _index_put() -> Samples:
         }
 
 
+def _matrix_lists() -> Samples:
+    yield {"self": [_floats(4, 6), _floats(2, 4)], "mat2": [_floats(6, 4), _floats(4, 5)]}
+
+
 SAMPLES: dict[str, Callable[[], Samples]] = {
     "fused_adam": _optimizer,
     "fused_adamw": _optimizer,
@@ -90,5 +94,6 @@ SAMPLES: dict[str, Callable[[], Samples]] = {
     "scaled_dot_product_flash_attention": _attention,
     "scaled_mm": _scaled_mm,
     "grouped_mm": _grouped_mm,
+    "mm": _matrix_lists,
     "index_put_impl": _index_put,
 }

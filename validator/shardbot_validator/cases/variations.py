@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from shardbot_validator.cases.calls import Call
-from shardbot_validator.cases.deriving import type_of
+from shardbot_validator.cases.deriving import promotes_nothing, type_of
 from shardbot_validator.cases.values import distinct, generator, is_signed, resized
 from shardbot_validator.names import is_backward
 
@@ -132,7 +132,7 @@ def _map_floats(call: Call, change: Callable[[Any], Any], *, first_only: bool = 
 
 
 def _input_dtypes(call: Call, rng: random.Random) -> Iterator[Variant]:
-    if call.op.namespace == "prims":  # Their callers promote types for them.
+    if promotes_nothing(call.op):
         return
     integers = _map_floats(call, lambda t: distinct(t.shape, torch.int64, rng, signed=is_signed(t)))
     yield Variant(integers)

@@ -47,7 +47,9 @@ def _can_judge(program: Program, device: str) -> bool:
     tensors = [*program.call.tensors, *expected.outputs]
     if program.mutated or not all(expected.has_values) or not all(map(torch.is_tensor, tensors)):
         return False
-    return all(tensor.numel() and tensor.element_size() != 2 and bool(tensor.isfinite().all()) for tensor in tensors)
+    if any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in tensors):
+        return False
+    return all(tensor.numel() and bool(tensor.isfinite().all()) for tensor in tensors)
 
 
 def _is_witness(program: Program, choice: Choice, device: str) -> bool:
