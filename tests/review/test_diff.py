@@ -38,6 +38,21 @@ def test_a_fault_of_the_base_does_not_block_and_its_fix_is_shown(checkout):
     assert fixed.findings(rule="S(0) -> P(max)", change="fixed")
 
 
+def test_a_rule_that_is_fixed_for_some_calls_only_shows_as_both_fixed_and_existing(checkout):
+    def wrong_where(condition):
+        return f'reduction_op = "max" if {condition} else LINEAR_REDUCTION_OP_MAP[op_schema.op]'
+
+    right = "reduction_op = LINEAR_REDUCTION_OP_MAP[op_schema.op]"
+    checkout.edit(MATH_OPS, right, wrong_where("True"))
+    broken = checkout.commit()
+    checkout.edit(MATH_OPS, wrong_where("True"), wrong_where("input_strategy.ndim < 3"))
+    ran = diff(checkout, "--op", "aten.amin.default", base=broken)
+    assert ran.status == 0
+    assert ran.findings(rule="S(0) -> P(max)", change="existing")
+    [fixed] = ran.findings(rule="S(0) -> P(max)", change="fixed")
+    assert run_repro(fixed, checkout)[0] == 0 or len(fixed["example"]["inputs"][0]["shape"]) < 3
+
+
 def test_a_comment_affects_no_op_and_new_dead_code_is_named(checkout):
     source = (checkout.root / MATH_OPS).read_text()
     checkout.write(MATH_OPS, f"# A remark.\n{source}\n\ndef unused():\n    return 1\n")

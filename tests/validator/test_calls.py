@@ -82,6 +82,16 @@ def test_an_op_with_no_samples_gets_calls_from_its_schema_the_table_or_autograd(
     assert chosen_for(op)
 
 
+def test_a_backward_call_gets_other_sizes_and_tiling_windows_through_its_forward_call():
+    tensors = {"grad_output": torch.ones(2, 4, 6), "input": torch.ones(2, 3, 6), "weight": torch.ones(4, 3, 3)}
+    window = {"stride": [1], "padding": [1], "dilation": [1], "transposed": False, "output_padding": [0], "groups": 1}
+    given = tensors | window | {"bias_sizes": [4], "output_mask": [True] * 3}
+    chosen = chosen_for("aten.convolution_backward.default", Call(aten.convolution_backward.default, given))
+    calls = [entry.program.call.given for entry in chosen]
+    assert ([3], [0], 2) in [(call["stride"], call["padding"], call["grad_output"].shape[-1]) for call in calls]
+    assert {5, 6} <= {size for call in calls for size in call["input"].shape}
+
+
 def test_a_prim_of_floats_is_not_given_integers():
     chosen = chosen_for("prims.bessel_j0.default")
     assert {entry.program.call.tensors[0].is_floating_point() for entry in chosen} == {True}

@@ -87,7 +87,7 @@ class Comparer:
         survey = self.base.survey(op, recorded, self._scope(op))
         subject = Subject.of(op, self.base_registry)
         faults = confirm_faults(self.base, subject, by_rule(survey.results), self.scope.device, None)
-        baseline = Baseline(replace(survey, results=[replace(result, case=None) for result in survey.results]), faults)
+        baseline = Baseline(survey, faults)
         if not self.base.ran_foreign_code:
             self.cache.put(self._key(op, recorded), _BASELINE.dump_python(baseline, mode="json"))
         return baseline
@@ -118,13 +118,19 @@ class Comparer:
         findings = self._new_faults(culprit, by_rule(r for r in head.results if r.id not in was_wrong_ids))
         still_wrong = by_rule(result for result in head.results if result.id in was_wrong_ids)
         now = {result.id: result.status for result in head.results}
+        partly_fixed = {}
         for fault in baseline.faults:
             ids = [result.id for result in was_wrong[fault.rule]]
+            cured = [result for result in was_wrong[fault.rule] if now.get(result.id, "incorrect") != "incorrect"]
             if ids == [result.id for result in still_wrong.get(fault.rule, ())]:
                 findings.append(_renamed(subject, fault, "existing"))
                 del still_wrong[fault.rule]
-            elif fault.kind == "incorrect" and now.get(ids[0], "incorrect") != "incorrect":
+            elif fault.kind == "incorrect" and cured and cured[0].id == ids[0]:
                 findings.append(_renamed(subject, fault, "fixed"))
+            elif fault.kind == "incorrect" and cured:  # The base's example is still wrong, so it needs another.
+                partly_fixed[fault.rule] = cured
+        at_base = confirm_faults(self.base, subject, partly_fixed, self.scope.device, None)
+        findings += [_renamed(subject, fault, "fixed") for fault in at_base if fault.kind == "incorrect"]
         findings += confirm_faults(self.head, subject, still_wrong, self.scope.device, "existing")
         return list({(finding.kind, finding.rule, finding.change): finding for finding in findings}.values())
 

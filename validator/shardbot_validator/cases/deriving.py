@@ -121,18 +121,27 @@ def _from_schema(op: Any, rng: random.Random) -> Iterator[Call]:
                 yield call.with_values(**{optional[0].name: _invent(optional[0], like, rng)})
 
 
+def forward_of(op: Any) -> Any | None:
+    try:
+        return overload(f"{packet(str(op)).replace('_backward', '')}.default")
+    except AttributeError:
+        return None
+
+
+def backward_calls(op: Any, forward: Call, device: str, rng: random.Random) -> Iterator[Call]:
+    """The calls of `op` that differentiating `forward` makes."""
+    tensors = [tensor.to(device, copy=True).requires_grad_(tensor.is_floating_point()) for tensor in forward.tensors]
+    for made in calls_made_by(lambda: forward.run(tensors), backward=True)[1]:
+        if family(str(made.op)) == family(str(op)):
+            plain = made.with_tensors(tensor.detach().cpu() for tensor in made.tensors)
+            yield _adapt(op, plain.given, plain.tensors[0], rng)
+
+
 def _from_autograd(op: Any, device: str, rng: random.Random) -> Iterator[Call]:
     """Backward kernels trust their arguments, so these come from a real forward call and are never invented."""
-    try:
-        forward = overload(f"{packet(str(op)).replace('_backward', '')}.default")
-    except AttributeError:
-        return
-    for call in _from_schema(forward, rng):
-        tensors = [tensor.to(device).requires_grad_(tensor.is_floating_point()) for tensor in call.tensors]
-        for made in calls_made_by(lambda call=call, tensors=tensors: call.run(tensors), backward=True)[1]:  # type: ignore[misc]
-            if family(str(made.op)) == family(str(op)):
-                plain = made.with_tensors(tensor.detach().cpu() for tensor in made.tensors)
-                yield _adapt(op, plain.given, plain.tensors[0], rng)
+    if forward := forward_of(op):
+        for call in _from_schema(forward, rng):
+            yield from backward_calls(op, call, device, rng)
 
 
 def derive(op: Any, relatives: list[Call], device: str, rng: random.Random) -> Iterator[Call]:

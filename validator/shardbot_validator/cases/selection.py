@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardbot_validator.cases.backward import vary_forward
 from shardbot_validator.cases.calls import Call, short_hash
 from shardbot_validator.cases.deriving import derive, with_outs
 from shardbot_validator.cases.programs import Program
@@ -162,6 +163,9 @@ class Selector:
                 valid = self._valid(siblings or variants, count)
                 changed += [self._with_best_warm_up(entry, siblings) for entry in valid]
         yield from changed
+        for index, base in enumerate(bases):
+            variants = vary_forward(base, self._rng(index, "forward"), self._scope.device, self._program)
+            yield from self._valid(variants, self._budget.per_variation // (1 + index))
         rng = self._rng("crossed")
         if any(result.name == "indices" for result in self._op._schema.returns) or "arg" in str(self._op):
             by_dim = [entry.program.call for entry in changed if entry.focus == "shards" and entry.before]

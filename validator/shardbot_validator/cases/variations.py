@@ -205,7 +205,22 @@ def as_matrices(call: Call) -> Call:
     return call.with_tensors(tensor[(0,) * max(0, tensor.ndim - 2)].clone() for tensor in call.tensors)
 
 
-def _sizes(call: Call, rng: random.Random) -> Iterator[Variant]:
+def vary_windows(call: Call, rng: random.Random) -> Iterator[Variant]:
+    """Windows that tile the input: only then can a shard of a spatial dim do without its neighbours."""
+    if is_backward(str(call.op)) or not {"stride", "padding"} <= set(call.parameters):
+        return
+    kernel = call.given.get("kernel_size") or list(getattr(call.given.get("weight"), "shape", ())[2:])
+    first, *others = call.tensors
+    if not isinstance(kernel, list) or not 0 < len(kernel) < first.ndim:
+        return
+    settings = {"stride": kernel, "padding": [0] * len(kernel), "dilation": [1] * len(kernel)}
+    settings["output_padding"] = settings["padding"]
+    tiled = call.with_values(**{name: value for name, value in settings.items() if name in call.parameters})
+    shape = [*first.shape[: -len(kernel)], *(2 * size for size in kernel)]
+    yield Variant(tiled.with_tensors([resized(first, shape, rng), *others]), "everything")
+
+
+def vary_sizes(call: Call, rng: random.Random) -> Iterator[Variant]:
     if is_backward(str(call.op)):
         return
     sizes = sorted({size for tensor in call.tensors for size in tensor.shape if size > 1})
@@ -235,4 +250,4 @@ def _operand_shapes(call: Call, rng: random.Random) -> Iterator[Variant]:
 
 Variation = Callable[[Call, random.Random], Iterator[Variant]]
 ARGUMENT_VARIATIONS: tuple[Variation, ...] = (vary_dims, _flags, _numbers, _counts, _dtype_arguments)
-TENSOR_VARIATIONS: tuple[Variation, ...] = (_sizes, _operand_shapes, _input_dtypes, vary_values)
+TENSOR_VARIATIONS: tuple[Variation, ...] = (vary_sizes, vary_windows, _operand_shapes, _input_dtypes, vary_values)
