@@ -3,6 +3,13 @@ import pytest
 from tests.checkout import TORCH, Checkout
 from tests.review.cli import MATH_OPS, RIGHT_AMIN, WRONG_AMIN, run_repro, shardbot
 
+SOFTMAX_AS_LINEAR = """
+
+@register_single_dim_strategy([aten._softmax.default], schema_info=RuntimeSchemaInfo(1))
+def linear_softmax(op, args, kwargs):
+    return [[Partial(), Partial()]] if True else []
+"""
+
 
 @pytest.fixture
 def checkout(tmp_path):
@@ -39,18 +46,13 @@ def test_a_fault_of_the_base_does_not_block_and_its_fix_is_shown(checkout):
 
 
 def test_a_rule_that_is_fixed_for_some_calls_only_shows_as_both_fixed_and_existing(checkout):
-    def wrong_where(condition):
-        return f'reduction_op = "max" if {condition} else LINEAR_REDUCTION_OP_MAP[op_schema.op]'
-
-    right = "reduction_op = LINEAR_REDUCTION_OP_MAP[op_schema.op]"
-    checkout.edit(MATH_OPS, right, wrong_where("True"))
+    checkout.write(MATH_OPS, (checkout.root / MATH_OPS).read_text() + SOFTMAX_AS_LINEAR)
     broken = checkout.commit()
-    checkout.edit(MATH_OPS, wrong_where("True"), wrong_where("input_strategy.ndim < 3"))
-    ran = diff(checkout, "--op", "aten.amin.default", base=broken)
+    checkout.edit(MATH_OPS, "if True else []", "if len(args[0].shape) < 3 else []")
+    ran = diff(checkout, "--op", "aten._softmax.default", base=broken)
     assert ran.status == 0
-    assert ran.findings(rule="S(0) -> P(max)", change="existing")
-    [fixed] = ran.findings(rule="S(0) -> P(max)", change="fixed")
-    assert run_repro(fixed, checkout)[0] == 0 or len(fixed["example"]["inputs"][0]["shape"]) < 3
+    assert ran.findings(rule="P(sum) -> P(sum)", change="existing")
+    assert ran.findings(rule="P(sum) -> P(sum)", change="fixed", kind="incorrect")
 
 
 def test_a_comment_affects_no_op_and_new_dead_code_is_named(checkout):
