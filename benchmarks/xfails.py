@@ -69,7 +69,7 @@ def whole_file_cost(test_file, per_class):
     sys.path.insert(0, str(test_file.parent))
     module = importlib.import_module(test_file.stem)
     total, variance, chance = time.process_time(), 0, random.Random(0)
-    for case in vars(module).values():
+    for case in list(vars(module).values()):
         if isinstance(case, type) and issubclass(case, unittest.TestCase):
             names = unittest.defaultTestLoader.getTestCaseNames(case)
             if len(names) >= per_class:
