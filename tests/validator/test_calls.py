@@ -6,7 +6,7 @@ import torch
 
 from shardbot_validator.cases.calls import Call, overload
 from shardbot_validator.cases.plan import cases_for
-from shardbot_validator.cases.reference import program_for, reference
+from shardbot_validator.cases.reference import have_same_results, program_for, reference
 from shardbot_validator.cases.selection import Selector
 from shardbot_validator.names import family
 from shardbot_validator.scope import Scope
@@ -92,6 +92,12 @@ def test_a_backward_call_gets_other_sizes_and_tiling_windows_through_its_forward
     assert {5, 6} <= {size for call in calls for size in call["input"].shape}
 
 
+def test_a_fused_optimizers_lists_always_agree_in_shape():
+    for entry in chosen_for("aten._fused_adam.default"):
+        given = entry.program.call.given
+        assert len({tuple(t.shape for t in given[name]) for name in ("self", "grads", "exp_avgs", "exp_avg_sqs")}) == 1
+
+
 def test_a_prim_of_floats_is_not_given_integers():
     chosen = chosen_for("prims.bessel_j0.default")
     assert {entry.program.call.tensors[0].is_floating_point() for entry in chosen} == {True}
@@ -115,6 +121,14 @@ def test_a_call_that_overruns_a_tensor_is_invalid_although_the_op_raises_nothing
 @pytest.mark.parametrize("op", [aten.rand_like.default, aten.empty_like.default])
 def test_random_and_uninitialised_values_are_not_compared(op):
     assert reference(program_for(Call(op, {"self": MATRIX}), "cpu"), "cpu").has_values == [False]
+
+
+def test_values_that_vary_from_run_to_run_do_not_steer_the_choice_of_cases():
+    first, second, wider = (
+        program_for(Call(aten.rand_like.default, {"self": tensor}), "cpu") for tensor in (MATRIX, MATRIX, MATRIX.t())
+    )
+    assert have_same_results(first, second, "cpu")
+    assert not have_same_results(first, wider, "cpu")
 
 
 def test_the_number_of_cases_does_not_grow_as_the_product_of_placements():

@@ -110,8 +110,17 @@ def reference(program: Program, device: str) -> Reference:
     return Reference(outputs, [_has_values(first, second) for first, second in zip(outputs, marked, strict=True)])
 
 
+def _what_is_defined(program: Program, device: str) -> list[Any]:
+    """The outputs, with zeros for the values that vary from run to run."""
+    found = reference(program, device)
+    return [
+        output if has_values else torch.zeros_like(output) if torch.is_tensor(output) else None
+        for output, has_values in zip(found.outputs, found.has_values, strict=True)
+    ]
+
+
 def have_same_results(first: Program, second: Program, device: str) -> bool:
-    left, right = reference(first, device).outputs, reference(second, device).outputs
+    left, right = _what_is_defined(first, device), _what_is_defined(second, device)
     return len(left) == len(right) and all(
         type(one) is type(other) and _identical(one, other) for one, other in zip(left, right, strict=True)
     )

@@ -235,7 +235,8 @@ def vary_sizes(call: Call, rng: random.Random) -> Iterator[Variant]:
 
 def _operand_shapes(call: Call, rng: random.Random) -> Iterator[Variant]:
     """One tensor's shape alone: broadcasting, unequal lengths, a size-1 dim, another rank."""
-    if is_backward(str(call.op)):
+    # Fused kernels trust that their operands agree, and the functional ones overrun their own copies unseen.
+    if is_backward(str(call.op)) or "_fused_" in str(call.op):
         return
     options = []
     for index, tensor in enumerate(call.tensors[:4]):
