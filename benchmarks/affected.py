@@ -8,13 +8,13 @@ import argparse
 import sys
 import tempfile
 
-from shardbot.review.changes import read_change
-from shardbot.review.engine import TaskFailed
-from shardbot.review.host import Host
-from shardbot.review.options import Options
+from shardbot.options import Options
 from shardbot.review.pair import pair_of_commits
-from shardbot.review.pool import each_done
 from shardbot.review.selection import scope_for, scope_of
+from shardbot.runner.host import Host
+from shardbot.runner.pool import each_done
+from shardbot.runner.server import TaskFailed
+from shardbot.trees.changes import read_change
 from shardbot_validator.names import family
 from tests.checkout import Checkout
 

@@ -16,7 +16,7 @@ import aiohttp
 import psutil
 import sqlalchemy as sa
 
-from shardbot.review.sandbox import Sandbox
+from shardbot.runner.sandbox import Sandbox
 from shardbot.settings import Settings
 from tests.checkout import Checkout
 from tests.service.needs import Postgres

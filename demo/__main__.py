@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from shardbot.review.sandbox import Sandbox
+from shardbot.runner.sandbox import Sandbox
 from tests.checkout import Checkout
 from tests.standin import StandIn
 from tests.standin.service import Service

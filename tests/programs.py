@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from shardbot.review.sandbox import Sandbox
+from shardbot.runner.sandbox import Sandbox
 
 
 def require(available, reason):

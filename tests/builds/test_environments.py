@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from shardbot.builds.environments import built_python, nightly_python
-from shardbot.builds.settings import BuildSettings, NoBuildFits
-from shardbot.builds.store import Store
 from shardbot.errors import Cancelled
-from shardbot.review.host import Host
-from shardbot.review.sandbox import Sandbox
+from shardbot.runner.host import Host
+from shardbot.runner.sandbox import Sandbox
+from shardbot.trees.builds.environments import built_python, nightly_python
+from shardbot.trees.builds.settings import BuildSettings, NoBuildFits
+from shardbot.trees.builds.store import Store
 from tests.programs import require_sandbox
 
 BUILD = """

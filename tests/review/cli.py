@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardbot.review.changes import read_change
-from shardbot.review.trees import Build, lay_out
+from shardbot.trees.changes import read_change
+from shardbot.trees.overlay import Build, lay_out
 
 MATH_OPS = "torch/distributed/tensor/_ops/_math_ops.py"
 RIGHT_AMIN, WRONG_AMIN = 'aten.amin.default: "min"', 'aten.amin.default: "max"'

@@ -1,9 +1,9 @@
 import pytest
 
-from shardbot.review.changes import read_change
-from shardbot.review.host import Host
-from shardbot.review.options import Options
+from shardbot.options import Options
 from shardbot.review.pair import pair_of_commits
+from shardbot.runner.host import Host
+from shardbot.trees.changes import read_change
 from tests.checkout import Checkout
 
 OPS = "torch/distributed/tensor/_ops/"

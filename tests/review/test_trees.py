@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from shardbot.errors import UsageError
-from shardbot.review.cache import Cache
-from shardbot.review.changes import DTENSOR, Change, read_change
-from shardbot.review.engine import TaskFailed, start_engine
-from shardbot.review.host import Host
-from shardbot.review.trees import Build, lay_out, move_onto_build
+from shardbot.runner.cache import Cache
+from shardbot.runner.host import Host
+from shardbot.runner.server import TaskFailed, start_server
+from shardbot.trees.changes import DTENSOR, Change, read_change
+from shardbot.trees.overlay import Build, lay_out, move_onto_build
 from tests.checkout import Checkout
 from tests.review.cli import MATH_OPS, RIGHT_AMIN, WRONG_AMIN
 
@@ -81,7 +81,7 @@ def test_a_damaged_cache_entry_is_a_miss_and_trimming_keeps_the_limit(tmp_path):
 
 def test_a_task_that_allocates_without_end_is_stopped_and_the_next_one_runs():
     greedy = b"def run():\n    held = [b'x' * 2**20 for _ in range(1000)]\n    while held: pass\n"
-    with lay_out(BUILD, {}) as tree, start_engine(tree, Host()) as engine:
+    with lay_out(BUILD, {}) as tree, start_server(tree, Host()) as engine:
         (tree.root / "greedy.py").write_bytes(greedy)
         with pytest.raises(TaskFailed, match="used more than 100 MiB"):
             engine.call("server:_run", memory_mib=100, request={"id": 0, "task": "greedy:run", "arguments": {}})

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from shardbot.errors import UsageError
-from shardbot.review.cache import Cache
 from shardbot.review.comparison import Comparer
 from shardbot.review.findings import Subject
 from shardbot.review.reports import dump_report, load_report
 from shardbot.review.verdict import decide, merge_parts
+from shardbot.runner.cache import Cache
 from shardbot_validator.report import Report, Run
 from shardbot_validator.report.rules import Counterexample, Finding, OpResult
 from shardbot_validator.results import CaseResult, Registry, Survey, Witness

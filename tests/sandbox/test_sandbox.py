@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shardbot.review.engine import TaskFailed, start_engine
-from shardbot.review.host import Host
-from shardbot.review.mounts import mount_arguments
-from shardbot.review.sandbox import Limits, Sandbox
-from shardbot.review.trees import Build, lay_out
+from shardbot.runner.host import Host
+from shardbot.runner.mounts import mount_arguments
+from shardbot.runner.sandbox import Limits, Sandbox
+from shardbot.runner.server import TaskFailed, start_server
+from shardbot.trees.overlay import Build, lay_out
 from tests.programs import require_sandbox
 
 PYTHON = [Path(sys.prefix), Path(sys.base_prefix)]
@@ -173,7 +173,7 @@ def test_the_sandbox_outlives_the_thread_that_started_it():
 def test_the_sandbox_dies_with_a_killed_worker():
     word = uuid.uuid4().hex
     source = f"""
-from shardbot.review.sandbox import Sandbox
+from shardbot.runner.sandbox import Sandbox
 with Sandbox()(["sh", "-c", "echo {word}; sleep 200; true"], env={{}}, readable=[]) as process:
     print(process.stdout.readline(), flush=True)
     process.wait()
@@ -214,7 +214,7 @@ os._exit(0) if rank else os.wait()
 def test_the_validators_caller_learns_why_the_sandbox_stopped_it():
     host = Host(launcher=Sandbox(limits=Limits(seconds=3)))
     stopped = pytest.raises(TaskFailed, match="the sandbox stopped it: it ran for more than 3 s")
-    with lay_out(Build.of(sys.executable), {}) as tree, start_engine(tree, host) as engine, stopped:
+    with lay_out(Build.of(sys.executable), {}) as tree, start_server(tree, host) as engine, stopped:
         for _ in range(600):
             engine.call("server:leave_breadcrumb", text="served")
             time.sleep(0.1)

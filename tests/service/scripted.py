@@ -20,8 +20,8 @@ from shardbot.cli import main
 from shardbot.errors import Cancelled, UsageError
 from shardbot.jobs import machine
 from shardbot.review import diff
-from shardbot.review.changes import DTENSOR
 from shardbot.review.verdict import decide
+from shardbot.trees.changes import DTENSOR
 from shardbot_validator.report import Report, Run
 from shardbot_validator.report.rules import Counts, Finding, OpResult, SourceLine
 from tests.service.pulls import RULES

@@ -13,7 +13,7 @@ from shardbot.jobs.mirror import Mirror
 from shardbot.jobs.queues import Queues
 from shardbot.jobs.records import Commits, Order, Run, Subject
 from shardbot.jobs.store import Store
-from shardbot.review.options import Options
+from shardbot.options import Options
 from tests.service.pulls import RULES, commit, open_pull
 
 

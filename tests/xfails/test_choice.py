@@ -1,5 +1,5 @@
-from shardbot.review.xfails.choice import Reach, choose, choose_scouts
-from shardbot.review.xfails.suite import GeneratedTest, Index, Listing, OpInfoCalls, Outcome
+from shardbot.xfails.choice import Reach, choose, choose_scouts
+from shardbot.xfails.suite import GeneratedTest, Index, Listing, OpInfoCalls, Outcome
 
 INDEX = Index(
     opinfos={

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardbot.errors import UsageError
-from shardbot.review.xfails import apply_patch
-from shardbot.review.xfails.editing import editable_lists, with_only, with_toggled
-from shardbot.review.xfails.lists import MAIN_FILE, Unreadable, read_lists
-from shardbot.review.xfails.patch import unified_diff
+from shardbot.xfails import apply_patch
+from shardbot.xfails.editing import editable_lists, with_only, with_toggled
+from shardbot.xfails.lists import MAIN_FILE, Unreadable, read_lists
+from shardbot.xfails.patch import unified_diff
 from tests.xfails.sample import sample_text
 
 SHARED = "torch/testing/_internal/shared.py"

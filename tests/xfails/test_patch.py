@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 
-from shardbot.review.xfails.editing import editable_lists
-from shardbot.review.xfails.gates import Gates
-from shardbot.review.xfails.lists import MAIN_FILE, read_lists
-from shardbot.review.xfails.patch import Wanted, smallest_edit
+from shardbot.xfails.editing import editable_lists
+from shardbot.xfails.gates import Gates
+from shardbot.xfails.lists import MAIN_FILE, read_lists
+from shardbot.xfails.patch import Wanted, smallest_edit
 
 # Lists combined as PyTorch combines them: each family's lists, and the one subtracted from them.
 FAMILIES = {

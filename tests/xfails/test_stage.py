@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from shardbot.errors import Cancelled
-from shardbot.review.changes import read_change
-from shardbot.review.host import Host
-from shardbot.review.options import Options
-from shardbot.review.trees import Build, lay_out
-from shardbot.review.xfails import apply_patch, compare_xfails, op_xfails
+from shardbot.options import Options
+from shardbot.runner.host import Host
+from shardbot.trees.changes import read_change
+from shardbot.trees.overlay import Build, lay_out
+from shardbot.xfails import apply_patch, compare_xfails, op_xfails
 from shardbot_validator.report import Report, Run
 from tests.checkout import Checkout
 from tests.xfails.sample import TEST_FILE, add_replicating_strategy, add_test_file, flip_xfails

@@ -1,12 +1,12 @@
 import pytest
 
-from shardbot.review.host import Host
-from shardbot.review.options import Options
-from shardbot.review.xfails import XfailOutcome
-from shardbot.review.xfails.choice import Choice
-from shardbot.review.xfails.repair import wanted_marks
-from shardbot.review.xfails.suite import GeneratedTest, Listing, Outcome
-from shardbot.review.xfails.trials import SAMPLING_BUDGET, TARGETED_BUDGET, Trials
+from shardbot.options import Options
+from shardbot.runner.host import Host
+from shardbot.xfails import XfailOutcome
+from shardbot.xfails.choice import Choice
+from shardbot.xfails.repair import wanted_marks
+from shardbot.xfails.suite import GeneratedTest, Listing, Outcome
+from shardbot.xfails.trials import SAMPLING_BUDGET, TARGETED_BUDGET, Trials
 from shardbot_validator.xfails.failures import describe_failure
 
 

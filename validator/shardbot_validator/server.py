@@ -1,16 +1,18 @@
 """A fork server: import torch once, then run each task in a child of its own, under limits.
 
-It reads one JSON request per line and writes one JSON reply per line, in the order that tasks end:
-`{"id", "task": "module:function", "arguments", "fork", "cpu_seconds", "memory_bytes"}` gives `{"id", "result"}`
-or `{"id", "error"}`. A task with `fork` false runs in the server, so that later children inherit what it loads.
+It reads one request per line and writes one reply per line, in the order that tasks end. Requests come from the bot,
+which is trusted, so they are pickled. Replies come from a tree's code, so they are JSON: `{"id", "result"}` or
+`{"id", "error"}`.
 """
 
+import base64
 import contextlib
 import ctypes
 import gc
 import json
 import mmap
 import os
+import pickle
 import pkgutil
 import resource
 import selectors
@@ -132,7 +134,7 @@ def serve() -> None:
                     child.reply()
                 os._exit(0)  # Unloading torch takes a second and gains nothing.
             *lines, unread = (unread + data).split(b"\n")
-            for request in map(json.loads, lines):
+            for request in (pickle.loads(base64.b64decode(line)) for line in lines):
                 if request["fork"]:
                     replies.flush()
                     reader, child = _fork(request)

@@ -15,19 +15,19 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 
 from shardbot.errors import UsageError
+from shardbot.options import Options
 from shardbot.render.comment import render_comment
 from shardbot.render.page import render_page
 from shardbot.render.registry import print_registry
 from shardbot.render.terminal import print_report
-from shardbot.review.changes import read_change
 from shardbot.review.diff import diff_builds, diff_change
-from shardbot.review.engine import TaskFailed
-from shardbot.review.host import Host
-from shardbot.review.options import Options
 from shardbot.review.reports import dump_report
 from shardbot.review.validate import read_registry, validate_ops
 from shardbot.review.verdict import EXIT_STATUS
-from shardbot.review.xfails import apply_patch
+from shardbot.runner.host import Host
+from shardbot.runner.server import TaskFailed
+from shardbot.trees.changes import read_change
+from shardbot.xfails import apply_patch
 from shardbot_validator.report import Report
 
 _WRITERS: dict[str, Callable[[Report], str]] = {"json": dump_report, "markdown": render_comment, "html": render_page}

@@ -8,7 +8,7 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
-from shardbot.review.options import Options
+from shardbot.options import Options
 
 MAX_COMMANDS = 5
 MAX_CHARACTERS = 1000

@@ -17,7 +17,7 @@ from shardbot.jobs.answers import Answers
 from shardbot.jobs.coordinator import Coordinator
 from shardbot.jobs.records import Run, Standing, Subject
 from shardbot.render.comment import after_waivers
-from shardbot.review.cache import digest
+from shardbot.runner.cache import digest
 
 log = structlog.get_logger()
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from shardbot.errors import UsageError
-from shardbot.review.host import Launcher, launch_directly
-from shardbot.review.sandbox import Limits, Sandbox
+from shardbot.runner.host import Launcher, launch_directly
+from shardbot.runner.sandbox import Limits, Sandbox
 from shardbot.settings import Settings
 
 

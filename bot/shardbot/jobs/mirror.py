@@ -14,8 +14,8 @@ import structlog
 from shardbot.github.client import Client
 from shardbot.github.records import Pull
 from shardbot.jobs.records import Commits
-from shardbot.review.changes import TESTS, WATCHED, Change, read_change, touches_dtensor
-from shardbot.review.watchdog import disk_bytes
+from shardbot.runner.watchdog import disk_bytes
+from shardbot.trees.changes import TESTS, WATCHED, Change, read_change, touches_dtensor
 
 log = structlog.get_logger()
 

@@ -26,7 +26,7 @@ from shardbot.jobs.queues import Queues, start_jobs
 from shardbot.jobs.store import Store
 from shardbot.jobs.timers import every, start_timers
 from shardbot.jobs.worker import Worker
-from shardbot.review.host import Host
+from shardbot.runner.host import Host
 from shardbot.settings import Settings
 
 log = structlog.get_logger()
@@ -68,7 +68,7 @@ def run_worker(settings: Settings, *, config: Path | None) -> None:
 
 
 @contextlib.contextmanager
-def _worker(name: str, device: str, settings: Settings, engine: sa.Engine, config: Path | None) -> Iterator[Worker]:
+def _worker(name: str, device: str, settings: Settings, engine: sa.Server, config: Path | None) -> Iterator[Worker]:
     database = Path(engine.url.database or "") if engine.dialect.name == "sqlite" else None
     hidden = [path for path in (settings.private_key_file, settings.state_dir, config, database) if path]
     with machine.claim_gpu(device) as gpu, machine.own_scratch():

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardbot.github.events import Request
+from shardbot.options import Options
 from shardbot.render.comment import Waiver
-from shardbot.review.options import Options
 from shardbot_validator import report
 from shardbot_validator.report import Report
 

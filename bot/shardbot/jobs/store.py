@@ -9,13 +9,13 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 from sqlalchemy.dialects import postgresql, sqlite
 
-from shardbot.builds.settings import BuildChoice
 from shardbot.errors import UsageError
 from shardbot.github.events import Request
 from shardbot.jobs.database import facts, parts, requests, runs, subjects, workers
 from shardbot.jobs.records import Commits, Device, OpenRequest, Order, Run, Subject, subject_key
-from shardbot.review.changes import Change
 from shardbot.review.reports import dump_report, load_report
+from shardbot.trees.builds.settings import BuildChoice
+from shardbot.trees.changes import Change
 from shardbot_validator.report import Report
 
 KEEP_SECONDS = 30 * 86400
@@ -30,7 +30,7 @@ _RUN = sa.select(*(column for column in runs.c if column is not runs.c.change)).
 
 
 class Store:
-    def __init__(self, engine: sa.Engine) -> None:
+    def __init__(self, engine: sa.Server) -> None:
         self.engine = engine
 
     def _read(self, query: sa.Executable) -> Sequence[Any]:

@@ -8,19 +8,19 @@ from dataclasses import dataclass, field, replace
 import sqlalchemy as sa
 import structlog
 
-from shardbot.builds.environments import nightly_python
-from shardbot.builds.review import diff_on_build
-from shardbot.builds.settings import BuildChoice
 from shardbot.errors import Cancelled, UsageError
 from shardbot.jobs import decisions
 from shardbot.jobs.queues import Queues
 from shardbot.jobs.records import Device, Run
 from shardbot.jobs.store import Store
+from shardbot.options import Options
 from shardbot.review import diff
-from shardbot.review.changes import Change
-from shardbot.review.host import Host
-from shardbot.review.options import Options
+from shardbot.review.on_build import diff_on_build
+from shardbot.runner.host import Host
 from shardbot.settings import Settings
+from shardbot.trees.builds.environments import nightly_python
+from shardbot.trees.builds.settings import BuildChoice
+from shardbot.trees.changes import Change
 from shardbot_validator.report import Report
 
 log = structlog.get_logger()

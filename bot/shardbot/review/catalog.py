@@ -11,14 +11,14 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from shardbot.review.cache import Cache, digest
-from shardbot.review.changes import DTENSOR
-from shardbot.review.checker import parse
-from shardbot.review.engine import Engine, TaskFailed, start_engine, surviving_crashes
-from shardbot.review.host import Host
-from shardbot.review.options import Options
-from shardbot.review.pool import each_done
-from shardbot.review.trees import Tree, lay_out
+from shardbot.options import Options
+from shardbot.runner.cache import Cache, digest
+from shardbot.runner.host import Host
+from shardbot.runner.pool import each_done
+from shardbot.runner.server import Server, TaskFailed, start_server, surviving_crashes
+from shardbot.runner.validator import parse
+from shardbot.trees.changes import DTENSOR
+from shardbot.trees.overlay import Tree, lay_out
 from shardbot_validator.names import family
 from shardbot_validator.scope import Scope
 
@@ -55,12 +55,12 @@ class Catalog:
             "allow_composite": composite,
         }
         self.notes: list[str] = []
-        self._engine: Engine | None = None
+        self._engine: Server | None = None
         self._recorded: dict[str, dict[str, _Recorded]] = {}
 
-    def _started(self) -> Engine:
+    def _started(self) -> Server:
         if self._engine is None:
-            self._engine = self._stack.enter_context(start_engine(self._tree, self._host))
+            self._engine = self._stack.enter_context(start_server(self._tree, self._host))
             self._engine.call("cases.recording:load", fork=False)
         return self._engine
 
@@ -89,7 +89,7 @@ class Catalog:
         return self._tree.key("torch/")
 
     def _in_batches(
-        self, stage: str, names: list[str], size: int, task: Callable[[Engine, list[str]], object]
+        self, stage: str, names: list[str], size: int, task: Callable[[Server, list[str]], object]
     ) -> dict[str, Any]:
         """One result per name. A batch that fails is tried name by name, and a name that fails is left out."""
         engine = self._started()
@@ -158,7 +158,7 @@ class Catalog:
         if (stored := self._cache.get(key)) is None:
             calls, scope = self.calls(ops), asdict(Scope(profile=self._how["profile"], decomposed=True))
 
-            def trace(engine: Engine, batch: list[str]) -> object:
+            def trace(engine: Server, batch: list[str]) -> object:
                 recorded = {op: calls.get(family(op), []) for op in batch}
                 arguments: dict[str, Any] = {"recorded": recorded, "ruled": sorted(ruled), "scope": scope}
                 return surviving_crashes(

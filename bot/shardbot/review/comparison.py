@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from shardbot.review.cache import Cache, digest
-from shardbot.review.checker import Checker, parse
-from shardbot.review.engine import TaskFailed
 from shardbot.review.faults import RULES_PER_TASK, confirm_faults, first_confirmed, in_batches
 from shardbot.review.findings import Subject, by_rule, hangs, missing_rules, row, why_not_checked
 from shardbot.review.selection import scope_for
+from shardbot.runner.cache import Cache, digest
+from shardbot.runner.server import TaskFailed
+from shardbot.runner.validator import Checker, parse
 from shardbot_validator.report.rules import Finding, Novelty, OpResult
 from shardbot_validator.results import CaseResult, Registry, Survey, Witness
 from shardbot_validator.scope import Scope

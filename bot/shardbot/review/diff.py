@@ -5,18 +5,18 @@ import time
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from shardbot.review.cache import Cache
-from shardbot.review.changes import Change
+from shardbot.options import Options
 from shardbot.review.comparison import Compared, Comparer
-from shardbot.review.engine import TaskFailed
-from shardbot.review.host import Host
 from shardbot.review.lines import unreached_lines
-from shardbot.review.options import Options
 from shardbot.review.pair import Pair, Plan, pair_of_builds, pair_of_commits
-from shardbot.review.pool import each_done
 from shardbot.review.selection import crash_notes, device_name, in_part, rows_for_empty, scope_of
 from shardbot.review.verdict import decide
-from shardbot.review.xfails import compare_xfails
+from shardbot.runner.cache import Cache
+from shardbot.runner.host import Host
+from shardbot.runner.pool import each_done
+from shardbot.runner.server import TaskFailed
+from shardbot.trees.changes import Change
+from shardbot.xfails import compare_xfails
 from shardbot_validator.names import family, packet
 from shardbot_validator.report import Report, Run
 from shardbot_validator.report.rules import OpResult

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from shardbot.review.checker import Checker
 from shardbot.review.findings import Subject
+from shardbot.runner.validator import Checker
 from shardbot_validator.report.rules import Finding, Novelty
 from shardbot_validator.results import CaseResult, Witness
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from shardbot.review.cache import digest
+from shardbot.runner.cache import digest
 from shardbot_validator.names import family
 from shardbot_validator.report.rules import Cell, Counts, Finding, Kind, Novelty, OpResult, SourceLine, Status
 from shardbot_validator.results import SOME_RANKS, CaseResult, Registry, Survey, Witness

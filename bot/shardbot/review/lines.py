@@ -5,7 +5,7 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from shardbot.review.changes import DTENSOR, Change
+from shardbot.trees.changes import DTENSOR, Change
 from shardbot_validator.report.rules import SourceLine
 
 _CONTEXT_LINES = 12

@@ -8,18 +8,18 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from shardbot.options import Options
 from shardbot.review.affected import Affected, add_dependants, compare_registries, likeliest_first
-from shardbot.review.cache import Cache
 from shardbot.review.catalog import Catalog, open_catalog
-from shardbot.review.changes import DTENSOR, Change
-from shardbot.review.checker import Checker, parse, start_checker
-from shardbot.review.engine import TaskFailed
-from shardbot.review.host import Host
 from shardbot.review.lines import nearby_words
 from shardbot.review.names import Selection
-from shardbot.review.options import Options
 from shardbot.review.selection import decomposed, registered, select_named
-from shardbot.review.trees import Build, Tree, lay_out, move_onto_build
+from shardbot.runner.cache import Cache
+from shardbot.runner.host import Host
+from shardbot.runner.server import TaskFailed
+from shardbot.runner.validator import Checker, parse, start_checker
+from shardbot.trees.changes import DTENSOR, Change
+from shardbot.trees.overlay import Build, Tree, lay_out, move_onto_build
 from shardbot_validator.results import Registry
 
 _REGISTRY = TypeAdapter(Registry)

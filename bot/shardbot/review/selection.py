@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from shardbot.errors import UsageError
+from shardbot.options import Options
 from shardbot.review.catalog import Catalog
 from shardbot.review.names import Selection, Vocabulary
-from shardbot.review.options import Options
 from shardbot_validator.report.rules import OpResult
 from shardbot_validator.results import Registry
 from shardbot_validator.scope import Scope

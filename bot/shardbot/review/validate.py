@@ -6,18 +6,12 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from shardbot.review.cache import Cache
+from shardbot.options import Options
 from shardbot.review.catalog import Catalog, open_catalog
-from shardbot.review.changes import Change
-from shardbot.review.checker import Checker, start_checker
 from shardbot.review.comparison import Compared
-from shardbot.review.engine import TaskFailed
 from shardbot.review.faults import confirm_faults
 from shardbot.review.findings import Subject, by_rule, hangs, missing_rules, row
-from shardbot.review.host import Host
 from shardbot.review.names import Selection
-from shardbot.review.options import Options
-from shardbot.review.pool import each_done
 from shardbot.review.selection import (
     crash_notes,
     decomposed,
@@ -29,9 +23,15 @@ from shardbot.review.selection import (
     scope_of,
     select_named,
 )
-from shardbot.review.trees import Build, lay_out
 from shardbot.review.verdict import decide
-from shardbot.review.xfails import op_xfails
+from shardbot.runner.cache import Cache
+from shardbot.runner.host import Host
+from shardbot.runner.pool import each_done
+from shardbot.runner.server import TaskFailed
+from shardbot.runner.validator import Checker, start_checker
+from shardbot.trees.changes import Change
+from shardbot.trees.overlay import Build, lay_out
+from shardbot.xfails import op_xfails
 from shardbot_validator.names import family
 from shardbot_validator.report import Report, Run
 from shardbot_validator.report.rules import OpResult

@@ -21,6 +21,7 @@ def decide(report: Report, *, xfails_block: bool = False) -> Report:
         fails = any(finding.kind == "incorrect" for finding in report.findings)
     else:
         fails = any(finding.blocking for finding in report.findings)
+        fails |= any(change.blocking for change in report.rule_changes)
         fails |= xfails_block and any(flip.change == "new" for flip in report.xfails)
     if fails:
         return replace(report, verdict="fail", undecided_because=None)

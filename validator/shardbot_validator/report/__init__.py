@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shardbot_validator.report.rules import Finding, OpResult, SourceLine
+from shardbot_validator.report.rules import Finding, OpResult, RuleChange, SourceLine
 from shardbot_validator.report.xfails import XfailDetails, XfailFlip
 
 Verdict = Literal["pass", "fail", "undecided"]
@@ -13,7 +13,7 @@ Verdict = Literal["pass", "fail", "undecided"]
 class Run:
     """What was run, and on what."""
 
-    command: Literal["validate", "diff"]
+    command: Literal["validate", "diff", "trace"]
     base: str | None = None
     """A commit, or the version of a built torch."""
     head: str | None = None
@@ -29,6 +29,19 @@ class Run:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Effort:
+    """How much of the change, and of the plan, a run covered."""
+
+    changed_lines: int = 0
+    """Changed or deleted statements in DTensor. `Report.unreached_lines` has those that no case executed."""
+    cases: int = 0
+    planned_cases: int = 0
+    """The cases of the subjects that ran. More than `cases` where the budget made the run a sample."""
+    subjects_left: int = 0
+    """Subjects that the change may affect, and of which the budget allowed no case."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     format: Literal[1] = 1
     verdict: Verdict
@@ -36,6 +49,8 @@ class Report:
     run: Run
     ops: list[OpResult] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    rule_changes: list[RuleChange] = field(default_factory=list)
+    effort: Effort = field(default_factory=Effort)
     unreached_lines: list[SourceLine] = field(default_factory=list)
     """Changed lines that no case executed."""
     uncovered_files: list[str] = field(default_factory=list)

@@ -7,6 +7,10 @@ Status = Literal["correct", "incorrect", "missing", "communicates", "refuses"]
 Kind = Literal["incorrect", "missing", "refuses", "unconfirmed"]
 Novelty = Literal["new", "existing", "fixed"]
 Needs = Literal["NaN or infinity", "ties", "overflow"]
+Excuse = Literal["no public function or autograd makes this call", "the plain kernel disagrees with itself"]
+RuleChangeKind = Literal["gained", "lost", "raises", "communication"]
+Position = Literal["before dim", "at dim", "after dim"]
+"""Where a rule's first sharded input dim lies, against the op's `dim` argument."""
 
 
 @dataclass(frozen=True, order=True)
@@ -24,6 +28,8 @@ class Counts:
     """Distinct rules."""
     missing: int = 0
     """Distinct rules."""
+    correct_rules: list[str] = field(default_factory=list)
+    """The distinct rules of the `correct` cases."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +97,41 @@ class Finding:
     """What goes wrong, as a phrase: `wrong values in output 1`, or the error of a refusal."""
     needs: Needs | None = None
     """What the fault needs in order to show. Such a finding never blocks."""
+    excuse: Excuse | None = None
+    """Why the fault is not DTensor's own, or beyond a user's reach. Such a finding never blocks."""
+    rarity: int = 0
+    """How many unusual things its example takes. Users are likeliest to meet the lowest."""
+    condition: str | None = None
+    """When a missing rule holds, if not always."""
     source: SourceLine | None = None
+    """For a new fault, the changed line that its case ran, if there is one. Otherwise the rule."""
     example: Counterexample | None = None
     repro: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collective:
+    kind: str
+    """`all-gather`, `all-reduce`, `reduce-scatter`, `all-to-all`, `broadcast`, `scatter` or `send`."""
+    elements: int
+    """How many the first rank puts in."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleChange:
+    """One concrete rule that a case shows to differ between the trees, though neither result is wrong."""
+
+    id: str = ""
+    """Shared by an op's changes of one kind. A waiver names it."""
+    op: str
+    rule: str
+    """The head's if gained, else the base's."""
+    change: RuleChangeKind
+    blocking: bool = False
+    positions: list[Position] = field(default_factory=list)
+    """Of the cases that changed. Empty if the op has no `dim`, or the rule no shard."""
+    before: list[Collective] = field(default_factory=list)
+    after: list[Collective] = field(default_factory=list)
+    """The collectives of the smallest such case, at base and at head."""
+    error: str = ""
+    """What the tree that raises says: the head for `raises`, the base for a gained rule that it lacked."""

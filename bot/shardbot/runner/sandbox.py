@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardbot.review.mounts import mount_arguments
-from shardbot.review.watchdog import Limits, watched
+from shardbot.runner.mounts import mount_arguments
+from shardbot.runner.watchdog import Limits, watched
 
 __all__ = ["Limits", "Sandbox"]
 

@@ -1,23 +1,29 @@
 """The bot's end of the validator's fork server: one process per tree, whose replies are untrusted."""
 
+import base64
 import contextlib
+import functools
 import itertools
 import json
 import logging
 import os
+import pickle
 import subprocess
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, get_args
+
+from pydantic import TypeAdapter, ValidationError
 
 from shardbot.errors import Cancelled
-from shardbot.review.cache import VALIDATOR
-from shardbot.review.host import Host
-from shardbot.review.trees import Tree
+from shardbot.runner.cache import VALIDATOR
+from shardbot.runner.host import Host
+from shardbot.trees.overlay import Tree
 from shardbot_validator.server import WALL_PER_CPU_SECOND
+from shardbot_validator.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +51,27 @@ class TaskFailed(Exception):
         self.breadcrumb = breadcrumb
 
 
-class Engine:
+class ServerEnded(TaskFailed):
+    """The whole server is gone, as when the sandbox stops it. That says nothing about the task that was waiting."""
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def parse(kind: type[T], reply: object) -> T:
+    try:
+        return _adapter(kind).validate_python(reply)  # type: ignore[no-any-return,arg-type]
+    except ValidationError as error:
+        raise TaskFailed(f"the validator's reply is malformed: {error.errors()[0]['msg']}") from error
+
+
+def reply_type(task: Task[T]) -> type[T]:
+    return get_args(type(task).__orig_bases__[0])[0]  # type: ignore[attr-defined,no-any-return]
+
+
+class Server:
     """Runs `shardbot_validator` functions in a tree. Any number of threads may call it at once."""
 
     def __init__(self, process: subprocess.Popen[bytes], tree: Tree, host: Host) -> None:
@@ -61,6 +87,10 @@ class Engine:
         threading.Thread(target=self._read_replies, args=(process.stdout,), daemon=True).start()
         threading.Thread(target=self._read_printed, args=(process.stderr,), daemon=True).start()
 
+    def run(self, task: Task[T], *, cpu_seconds: int = 120, memory_mib: int = 4096) -> T:
+        limits: dict[str, Any] = {"fork": not task.in_server, "cpu_seconds": cpu_seconds, "memory_mib": memory_mib}
+        return parse(reply_type(task), self.call(task.handler, **limits, **vars(task)))
+
     def call(
         self, task: str, /, *, fork: bool = True, cpu_seconds: int = 120, memory_mib: int = 4096, **arguments: Any
     ) -> Any:
@@ -70,13 +100,15 @@ class Engine:
         limits = {"fork": fork, "cpu_seconds": cpu_seconds, "memory_bytes": memory_mib << 20}
         request = {"id": number, "task": f"shardbot_validator.{task}", "arguments": arguments, **limits}
         # A stuck server stops reading, and a blocked write could not be cancelled.
-        threading.Thread(target=self._write, args=(json.dumps(request).encode() + b"\n",), daemon=True).start()
+        threading.Thread(
+            target=self._write, args=(base64.b64encode(pickle.dumps(request)) + b"\n",), daemon=True
+        ).start()
         deadline = time.monotonic() + cpu_seconds * WALL_PER_CPU_SECOND + 30
         while not wait([reply], timeout=0.1).done:
             if self._cancelled.is_set():
                 raise Cancelled
             if self._ended.is_set() and not reply.done():
-                raise TaskFailed(f"the validator ended early: {' '.join(self._printed) or 'it printed nothing'}")
+                raise ServerEnded(f"the validator ended early: {' '.join(self._printed) or 'it printed nothing'}")
             if time.monotonic() > deadline:
                 self._ended.set()
                 raise TaskFailed(f"timed out at {cpu_seconds * WALL_PER_CPU_SECOND} s")
@@ -117,12 +149,14 @@ class Engine:
 
 
 @contextlib.contextmanager
-def start_engine(tree: Tree, host: Host) -> Iterator[Engine]:
+def start_server(tree: Tree, host: Host, *, gpu: bool = False) -> Iterator[Server]:
+    """The GPU is hidden unless asked for: once torch has seen one, a fork can use neither CUDA nor autograd."""
     build = tree.build
     command = [build.python, "-P", "-m", "shardbot_validator.server"]
     env = _ENV | {"PYTHONPATH": os.pathsep.join(filter(None, [str(tree.root), os.environ.get("PYTHONPATH")]))}
+    env |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
     with host.launcher(command, env=env, readable=[tree.root, VALIDATOR, build.torch, *build.folders]) as process:
-        engine = Engine(process, tree, host)
+        engine = Server(process, tree, host)
         try:
             yield engine
         finally:

@@ -15,6 +15,8 @@ from typing import Protocol
 
 import platformdirs
 
+from shardbot_validator.report import Report
+
 
 class Launcher(Protocol):
     def __call__(
@@ -65,3 +67,5 @@ class Host:
     jobs: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
     cancelled: threading.Event = field(default_factory=threading.Event)
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None
+    found: Callable[[Report], None] = lambda partial: None
+    """Gets the report so far each time that a blocking fault is confirmed, so that a run cut short loses none."""

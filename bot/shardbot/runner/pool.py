@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
-from shardbot.review.host import Host
+from shardbot.runner.host import Host
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from shardbot.review.engine import TaskFailed
-from shardbot.review.xfails.editing import Op, with_only
-from shardbot.review.xfails.lists import MarkList, full_name
-from shardbot.review.xfails.suite import GeneratedTest, Suite
+from shardbot.runner.server import TaskFailed
+from shardbot.xfails.editing import Op, with_only
+from shardbot.xfails.lists import MarkList, full_name
+from shardbot.xfails.suite import GeneratedTest, Suite
 from shardbot_validator.report.xfails import XfailEntry
 
 MOST_PROBES = 60

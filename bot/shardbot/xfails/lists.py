@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Literal
 
-from shardbot.review.cache import digest
-from shardbot.review.changes import TESTS
-from shardbot.review.trees import Tree
+from shardbot.runner.cache import digest
+from shardbot.trees.changes import TESTS
+from shardbot.trees.overlay import Tree
 from shardbot_validator.report.rules import SourceLine
 from shardbot_validator.report.xfails import XfailEntry
 

@@ -1,7 +1,6 @@
 """The validator's tasks on one tree, with each reply validated."""
 
 import contextlib
-import functools
 import logging
 import threading
 from collections.abc import Iterator
@@ -9,12 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
-
-from shardbot.review.engine import Engine, TaskFailed, start_engine, surviving_crashes
-from shardbot.review.host import Host
-from shardbot.review.options import Options
-from shardbot.review.trees import Tree
+from shardbot.options import Options
+from shardbot.runner.host import Host
+from shardbot.runner.server import Server, TaskFailed, parse, start_server, surviving_crashes
+from shardbot.trees.overlay import Tree
 from shardbot_validator.results import Confirmation, Registry, Survey, Witness
 from shardbot_validator.scope import Scope
 
@@ -25,22 +22,10 @@ _SHRINK_TRIES = 24
 _IMPORT_SECONDS = 120
 
 
-@functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
-def parse(kind: type[T], reply: object) -> T:
-    try:
-        return _adapter(kind).validate_python(reply)  # type: ignore[no-any-return,arg-type]
-    except ValidationError as error:
-        raise TaskFailed(f"the validator's reply is malformed: {error.errors()[0]['msg']}") from error
-
-
 class Checker:
     """Starts importing its tree at once, in the background. Its methods raise TaskFailed if that fails."""
 
-    def __init__(self, engine: Engine, options: Options, slots: threading.Semaphore, measure_coverage: bool) -> None:
+    def __init__(self, engine: Server, options: Options, slots: threading.Semaphore, measure_coverage: bool) -> None:
         self.tree = engine.tree
         self.ran_foreign_code = False
         """Set once a script from another tree has run here: later replies are no longer this tree's alone."""
@@ -91,5 +76,5 @@ def start_checker(
     tree: Tree, options: Options, host: Host, slots: threading.Semaphore, *, measure_coverage: bool = False
 ) -> Iterator[Checker]:
     """`slots` bounds the tasks that run at once, over all the trees that share it."""
-    with start_engine(tree, host) as engine:
+    with start_server(tree, host) as engine:
         yield Checker(engine, options, slots, measure_coverage)

@@ -18,12 +18,12 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from shardbot.builds.settings import BuildSettings, NoBuildFits
-from shardbot.builds.store import Store
 from shardbot.errors import Cancelled
-from shardbot.review.cache import digest
-from shardbot.review.host import Host, Launcher, launch_directly
-from shardbot.review.sandbox import Limits, Sandbox
+from shardbot.runner.cache import digest
+from shardbot.runner.host import Host, Launcher, launch_directly
+from shardbot.runner.sandbox import Limits, Sandbox
+from shardbot.trees.builds.settings import BuildSettings, NoBuildFits
+from shardbot.trees.builds.store import Store
 
 _PACKAGES_OF_TORCH = ("torch/", "torchgen/", "functorch/", "torch.libs/")
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardbot.errors import UsageError
-from shardbot.review.xfails.gates import Gates
-from shardbot.review.xfails.lists import MarkList
+from shardbot.xfails.gates import Gates
+from shardbot.xfails.lists import MarkList
 
 MOST_LISTS_PER_OP = 5
 

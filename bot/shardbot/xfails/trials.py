@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardbot.review.pool import each_done
-from shardbot.review.xfails.choice import Choice
-from shardbot.review.xfails.outcome import XfailOutcome
-from shardbot.review.xfails.suite import GeneratedTest, Outcome, Suite
+from shardbot.runner.pool import each_done
+from shardbot.xfails.choice import Choice
+from shardbot.xfails.outcome import XfailOutcome
+from shardbot.xfails.suite import GeneratedTest, Outcome, Suite
 from shardbot_validator.report.xfails import FlipKind, UnsettledTest, XfailFlip
 
 # In units of one test's time limit: CPU time after which no more targeted tests start, and no more of the others.

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from shardbot.review.xfails.lists import Entry, ListedFile, MarkList, full_name
+from shardbot.xfails.lists import Entry, ListedFile, MarkList, full_name
 
 Op = tuple[str, str]
 """An OpInfo's name and variant."""

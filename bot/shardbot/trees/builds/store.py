@@ -10,7 +10,7 @@ from typing import IO
 
 from filelock import FileLock
 
-from shardbot.review.watchdog import disk_bytes
+from shardbot.runner.watchdog import disk_bytes
 
 _SIZE = "size-1"
 """Written last, so it also says that the environment is whole. Its time is that of the last use."""

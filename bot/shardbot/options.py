@@ -23,5 +23,10 @@ class Options:
     op_memory_mib: int = 4096
     xfails: bool = True
     xfails_block: bool = False
+    losses_block: bool = False
+    """Lost rules and new raises block."""
+    budget: int = 60
+    """About this many CPU seconds of cases for a diff. It is counted in cases, so a seed still fixes the report."""
+    exhaustive: bool = False
     part: tuple[int, int] = (0, 1)
     """(i, n): check every nth op from the ith. Part 0 also runs the xfail tests."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from shardbot.review.xfails.suite import GeneratedTest, Index, Listing, Mode, Outcome
+from shardbot.xfails.suite import GeneratedTest, Index, Listing, Mode, Outcome
 
 _HOW: dict[Mode, str] = {"eager": "", "compiled": " under compile", "backward": " in its backward"}
 

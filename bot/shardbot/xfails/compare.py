@@ -5,19 +5,19 @@ import difflib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from shardbot.review.changes import DTENSOR, OPINFO
-from shardbot.review.engine import TaskFailed
-from shardbot.review.host import Host
-from shardbot.review.options import Options
-from shardbot.review.pool import each_done
-from shardbot.review.trees import Tree
-from shardbot.review.xfails.choice import Choice, Reach, choose, choose_scouts
-from shardbot.review.xfails.gates import learn_gates
-from shardbot.review.xfails.lists import ListedFile, Unreadable, read_lists
-from shardbot.review.xfails.outcome import XfailOutcome
-from shardbot.review.xfails.repair import repair
-from shardbot.review.xfails.suite import Index, Listing, Outcome, Suite
-from shardbot.review.xfails.trials import Trials
+from shardbot.options import Options
+from shardbot.runner.host import Host
+from shardbot.runner.pool import each_done
+from shardbot.runner.server import TaskFailed
+from shardbot.trees.changes import DTENSOR, OPINFO
+from shardbot.trees.overlay import Tree
+from shardbot.xfails.choice import Choice, Reach, choose, choose_scouts
+from shardbot.xfails.gates import learn_gates
+from shardbot.xfails.lists import ListedFile, Unreadable, read_lists
+from shardbot.xfails.outcome import XfailOutcome
+from shardbot.xfails.repair import repair
+from shardbot.xfails.suite import Index, Listing, Outcome, Suite
+from shardbot.xfails.trials import Trials
 
 
 def compare_xfails(base: Tree, head: Tree, affected: Mapping[str, str], options: Options, host: Host) -> XfailOutcome:

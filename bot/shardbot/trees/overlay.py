@@ -12,8 +12,8 @@ from functools import cached_property
 from pathlib import Path
 
 from shardbot.errors import UsageError
-from shardbot.review.cache import VALIDATOR, digest
-from shardbot.review.changes import Change, Files
+from shardbot.runner.cache import VALIDATOR, digest
+from shardbot.trees.changes import Change, Files
 
 _LOCATE = """
 import importlib.util, json, sys

@@ -8,14 +8,14 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, RootModel, ValidationError
 
 from shardbot.errors import Cancelled
-from shardbot.review.cache import Cache, digest
-from shardbot.review.changes import DTENSOR, TESTS
-from shardbot.review.engine import Engine, TaskFailed, start_engine
-from shardbot.review.host import Host
-from shardbot.review.options import Options
-from shardbot.review.pool import each_done
-from shardbot.review.trees import Tree
-from shardbot.review.xfails.lists import MAIN_FILE, ListedFile, Mark, full_name
+from shardbot.options import Options
+from shardbot.runner.cache import Cache, digest
+from shardbot.runner.host import Host
+from shardbot.runner.pool import each_done
+from shardbot.runner.server import Server, TaskFailed, start_server
+from shardbot.trees.changes import DTENSOR, TESTS
+from shardbot.trees.overlay import Tree
+from shardbot.xfails.lists import MAIN_FILE, ListedFile, Mark, full_name
 from shardbot_validator.report.rules import SourceLine
 
 LOAD_SECONDS = 180
@@ -73,7 +73,7 @@ class Index(BaseModel):
 class Suite:
     """Imports the file only when the cache lacks an answer. Only a `trusted` tree's answers are cached."""
 
-    def __init__(self, engine: Engine, file: ListedFile, options: Options, host: Host, *, trusted: bool) -> None:
+    def __init__(self, engine: Server, file: ListedFile, options: Options, host: Host, *, trusted: bool) -> None:
         self.file, self.options, self.host = file, options, host
         self._engine, self._trusted = engine, trusted
         self._where: dict[str, Any] = {"root": str(engine.tree.root), "path": file.path}
@@ -88,7 +88,7 @@ class Suite:
     @classmethod
     @contextlib.contextmanager
     def open(cls, tree: Tree, file: ListedFile, options: Options, host: Host, *, trusted: bool) -> Iterator["Suite"]:
-        with start_engine(tree, host) as engine:
+        with start_server(tree, host) as engine:
             yield cls(engine, file, options, host, trusted=trusted)
 
     def label(self, test: str) -> str:

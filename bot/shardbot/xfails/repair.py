@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping
 
-from shardbot.review.xfails.editing import Op, editable_lists, with_toggled
-from shardbot.review.xfails.gates import Gates
-from shardbot.review.xfails.lists import Mark, MarkList, full_name
-from shardbot.review.xfails.outcome import XfailOutcome
-from shardbot.review.xfails.patch import Wanted, smallest_edit
-from shardbot.review.xfails.suite import GeneratedTest, Suite
-from shardbot.review.xfails.trials import Trial
+from shardbot.xfails.editing import Op, editable_lists, with_toggled
+from shardbot.xfails.gates import Gates
+from shardbot.xfails.lists import Mark, MarkList, full_name
+from shardbot.xfails.outcome import XfailOutcome
+from shardbot.xfails.patch import Wanted, smallest_edit
+from shardbot.xfails.suite import GeneratedTest, Suite
+from shardbot.xfails.trials import Trial
 
 
 def wanted_marks(tests: Mapping[str, GeneratedTest], trials: Mapping[str, Trial]) -> dict[str, Wanted]:

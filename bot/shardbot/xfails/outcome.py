@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from shardbot.review.engine import TaskFailed
-from shardbot.review.trees import Tree
-from shardbot.review.xfails.lists import MAIN_FILE, Unreadable, files_with_lists
-from shardbot.review.xfails.patch import unified_diff
+from shardbot.runner.server import TaskFailed
+from shardbot.trees.overlay import Tree
+from shardbot.xfails.lists import MAIN_FILE, Unreadable, files_with_lists
+from shardbot.xfails.patch import unified_diff
 from shardbot_validator.report import Report
 from shardbot_validator.report.xfails import CheckedEntry, UnsettledTest, XfailDetails, XfailFlip
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardbot.review.host import Host
-from shardbot.review.options import Options
-from shardbot.review.trees import Tree
-from shardbot.review.xfails.choice import Choice
-from shardbot.review.xfails.gates import learn_gates
-from shardbot.review.xfails.lists import Entry, read_lists
-from shardbot.review.xfails.outcome import XfailOutcome
-from shardbot.review.xfails.suite import Suite
-from shardbot.review.xfails.trials import Trial, Trials
+from shardbot.options import Options
+from shardbot.runner.host import Host
+from shardbot.trees.overlay import Tree
+from shardbot.xfails.choice import Choice
+from shardbot.xfails.gates import learn_gates
+from shardbot.xfails.lists import Entry, read_lists
+from shardbot.xfails.outcome import XfailOutcome
+from shardbot.xfails.suite import Suite
+from shardbot.xfails.trials import Trial, Trials
 from shardbot_validator.report.xfails import CheckedEntry
 
 

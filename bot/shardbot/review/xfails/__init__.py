@@ -1,8 +1,0 @@
-"""Which of PyTorch's expected failures a change flips, and the patch that brings the lists up to date."""
-
-from shardbot.review.xfails.compare import compare_xfails
-from shardbot.review.xfails.entries import op_xfails
-from shardbot.review.xfails.outcome import XfailOutcome
-from shardbot.review.xfails.patch import apply_patch
-
-__all__ = ["XfailOutcome", "apply_patch", "compare_xfails", "op_xfails"]

@@ -1,0 +1,1 @@
+"""Runs a tree's code: the sandbox and its limits, the client of the validator, and the caches."""
