@@ -4,13 +4,17 @@ from dataclasses import replace
 import pytest
 from markdown_it import MarkdownIt
 
-from shardbot.render.comment import MARKER, CommentContext, Waiver, headline, render_comment, render_reply
+from shardbot.gate.waivers import Fault, Waiver
+from shardbot.render.comment import MARKER, headline, render_comment, render_reply
+from shardbot.render.context import CommentContext
 from shardbot_validator.report.rules import Counts
 from shardbot_validator.report.xfails import XfailDetails, XfailFlip
 from tests.render.reports import EXAMPLE, RULE_LINE, finding, op, report, report_saying, whole_registry
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
-WAIVED = CommentContext(waivers={"c0ffee": Waiver(by="maintainer", reason="fixed by the next PR")})
+WAIVED = CommentContext(
+    waivers=(Waiver(by="maintainer", reason="fixed by the next PR", covers=(Fault.of(finding()),)),)
+)
 FLIP = XfailFlip(test="TestOps::test_nansum", kind="unexpected_success", change="new")
 ADDS = "this PR adds 1 incorrect sharding rule, in cumsum"
 
@@ -144,7 +148,9 @@ def test_endless_strings_fit(character):
     "text", ["@all <img src=x> [a](http://b) #1 www.c.d", "`\n```\n</details>\n# @all |\n<img src=x>", MARKER]
 )
 def test_text_from_a_pr_stays_text(text):
-    context = CommentContext(waivers={text: Waiver(by=text, reason=text)})
+    context = CommentContext(
+        waivers=(Waiver(by=text, reason=text, covers=tuple(map(Fault.of, report_saying(text).findings))),)
+    )
     for comment in (
         render_comment(report_saying(text), context).removeprefix(MARKER),
         render_reply(report_saying(text)),

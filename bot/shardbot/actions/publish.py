@@ -9,7 +9,8 @@ from shardbot.github.commands import Waive, parse_command, suggest
 from shardbot.github.gate import says_blocked
 from shardbot.github.records import Pull
 from shardbot.render import messages
-from shardbot.render.comment import CommentContext, after_waivers, render_reply
+from shardbot.render.comment import render_reply
+from shardbot.render.context import CommentContext
 from shardbot.review.reports import load_report
 from shardbot.review.verdict import decide
 from shardbot_validator.report import Report
@@ -27,8 +28,8 @@ def publish_report(workflow: Workflow, plan: Plan, file: Path) -> None:
         workflow.answer(plan.request, messages.run_stopped(), number=plan.number)
         return
     report = _read_report(file, plan, xfails_block=gate.xfails_block)
-    context = gate.context(waivers=workflow.waivers(pull.number), url=workflow.url)
-    blocked = after_waivers(report, context).verdict == "fail"
+    context = gate.context(report, waivers=workflow.waivers(pull.number), url=workflow.url)
+    blocked = context.after_waivers(report).verdict == "fail"
     outcome = gate.on_report(report, replace(context, held_by=tuple(workflow.blocked_below(pull))))
     if gating:
         workflow.show(outcome, head=head, number=plan.number)

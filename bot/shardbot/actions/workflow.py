@@ -10,10 +10,9 @@ from shardbot.github.client import Client, StoredCheck
 from shardbot.github.commands import Command, Validate, Waive, parse_command
 from shardbot.github.connection import TokenConnection
 from shardbot.github.events import Request, requests_in
-from shardbot.github.gate import Outcome, publish, reply, says_blocked
+from shardbot.github.gate import Outcome, WaivedId, publish, reply, says_blocked
 from shardbot.github.records import Pull
 from shardbot.jobs.records import Commits
-from shardbot.render.comment import Waiver
 from shardbot.settings import Settings
 
 
@@ -58,9 +57,9 @@ class Workflow:
                 if writers[request.user]:
                     yield request.user, parse_command(request.line)
 
-    def waivers(self, number: int) -> dict[str, Waiver]:
+    def waivers(self, number: int) -> dict[str, WaivedId]:
         commands = self.maintainers_commands(number)
-        return {it.finding: Waiver(by=user, reason=it.reason) for user, it in commands if isinstance(it, Waive)}
+        return {it.finding: WaivedId(by=user, reason=it.reason) for user, it in commands if isinstance(it, Waive)}
 
     def blocked_below(self, pull: Pull) -> list[int]:
         lower = filter(None, (self.pull(str(number)) for number in pull.below))

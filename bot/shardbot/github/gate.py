@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from shardbot.gate.waivers import Fault, Waiver, blockers
 from shardbot.github.client import Annotation, Check, Client, Conclusion, StoredCheck
 from shardbot.render import messages
-from shardbot.render.comment import MARKER, CommentContext, Waiver, after_waivers, headline, render_comment
+from shardbot.render.comment import MARKER, headline, render_comment
+from shardbot.render.context import CommentContext
 from shardbot.render.summary import Cause, causes_by_section, short_name
 from shardbot.render.text import one_line
 from shardbot_validator.report import Report
@@ -14,6 +16,12 @@ from shardbot_validator.report import Report
 MAX_ANNOTATIONS = 50  # As many as GitHub takes in one request.
 MAX_TITLE = 255
 MAX_SUMMARY_BYTES = 65_000  # GitHub counts a check's summary in bytes, and a comment in characters.
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaivedId:
+    by: str
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +40,19 @@ class Gate:
     name: str = "shardbot"
 
     def context(
-        self, *, waivers: Mapping[str, Waiver] | None = None, held_by: Sequence[int] = (), url: str | None = None
+        self,
+        report: Report,
+        *,
+        waivers: Mapping[str, WaivedId] | None = None,
+        held_by: Sequence[int] = (),
+        url: str | None = None,
     ) -> CommentContext:
         return CommentContext(
             advisory=self.mode == "advisory",
-            waivers=waivers or {},
+            waivers=tuple(
+                Waiver(by=it.by, reason=it.reason, covers=tuple(Fault.of(b) for b in blockers(report) if b.id == name))
+                for name, it in (waivers or {}).items()
+            ),
             held_by=tuple(held_by),
             xfails_block=self.xfails_block,
             details_url=url,
@@ -51,8 +67,8 @@ class Gate:
         return "failure" if verdict == "fail" else self.undecided
 
     def on_report(self, report: Report, context: CommentContext | None = None) -> Outcome:
-        context = context or self.context()
-        standing = after_waivers(report, context)
+        context = context or self.context(report)
+        standing = context.after_waivers(report)
         comment = render_comment(report, context)
         causes = causes_by_section(standing.findings)["incorrect"]
         check = Check(

@@ -16,7 +16,7 @@ from shardbot.github.records import Pull
 from shardbot.jobs.coordinator import Coordinator
 from shardbot.jobs.records import OpenRequest, Subject
 from shardbot.render import messages
-from shardbot.render.comment import Waiver, render_reply
+from shardbot.render.comment import render_reply
 
 log = structlog.get_logger()
 
@@ -55,7 +55,7 @@ class Answers:
             run = store.run(waiting.run_id) if waiting.run_id else None
             if run and run.report:
                 url = self.coordinator.page_url(run)
-                context = self.coordinator.settings.gate().context(waivers=self.subject.waivers, url=url)
+                context = self.coordinator.settings.gate().context(run.report, waivers=self.subject.waivers, url=url)
                 self._answer(waiting.request, render_reply(run.report, context))
             elif run is None or run.state == "stopped":
                 self._answer(waiting.request, messages.run_stopped())
@@ -84,7 +84,7 @@ class Answers:
         if command.finding not in known:
             nearest = suggest(command.finding, known)
             raise _Refused(messages.unknown_finding(command.finding, self.subject.blocking, nearest))
-        self.subject.waivers[known[command.finding]] = Waiver(by=by, reason=command.reason)
+        self.subject.waivers[known[command.finding]] = gate.WaivedId(by=by, reason=command.reason)
         self.coordinator.store.save_subject(self.subject)
         return messages.waived(known[command.finding], by=by, reason=command.reason)
 

@@ -128,6 +128,6 @@ class Listener:
         runs = store.runs_at(subject_key(run.order.repository, run.order.subject), run.order.commits)
         found = gate_report(runs, xfails_block=run.order.options.xfails_block)
         subject = store.subject(run.order.repository, run.order.subject)
-        context = self._coordinator.settings.gate().context(waivers=subject.waivers if subject else None)
+        context = self._coordinator.settings.gate().context(run.report, waivers=subject.waivers if subject else None)
         # The check's page also shows the blocks that commands added.
         return render_page(found[1] if found and found[0].id == run.id else run.report, context)

@@ -16,7 +16,6 @@ from shardbot.jobs import decisions, metrics
 from shardbot.jobs.answers import Answers
 from shardbot.jobs.coordinator import Coordinator
 from shardbot.jobs.records import Run, Standing, Subject
-from shardbot.render.comment import after_waivers
 from shardbot.runner.cache import digest
 
 log = structlog.get_logger()
@@ -144,9 +143,9 @@ class _Look:
             run, report = found
             # A merge queue's branch has the waivers of its PR.
             owner = subject if subject.number else self.store.subject(subject.repository, pull.number) or subject
-            context = gate.context(waivers=owner.waivers, held_by=held_by, url=self.coordinator.page_url(run))
+            context = gate.context(report, waivers=owner.waivers, held_by=held_by, url=self.coordinator.page_url(run))
             outcome = gate.on_report(report, context)
-            if after_waivers(report, context).verdict == "fail":
+            if context.after_waivers(report).verdict == "fail":
                 return "blocked", outcome
         else:
             outcome = gate.held(held_by) if held_by else idle

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardbot.github.events import Request
+from shardbot.github.gate import WaivedId
 from shardbot.options import Options
-from shardbot.render.comment import Waiver
 from shardbot_validator import report
 from shardbot_validator.report import Report
 
@@ -43,7 +43,7 @@ class Subject:
     """Whether someone with write permission has asked for a run."""
     blocking: list[str] = field(default_factory=list)
     """The IDs that can be waived."""
-    waivers: dict[str, Waiver] = field(default_factory=dict)
+    waivers: dict[str, WaivedId] = field(default_factory=dict)
     standing: Standing = "pending"
     """Its own, whatever the PRs below it do."""
     open_check: str | None = None

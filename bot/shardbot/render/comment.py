@@ -8,12 +8,11 @@ from typing import Any
 import jinja2
 
 from shardbot.render import summary, text
-from shardbot.render.standing import NO_CONTEXT, CommentContext, Waiver, after_waivers, icon, sentence
+from shardbot.render.context import NO_CONTEXT, CommentContext
+from shardbot.render.headline import icon, sentence
 from shardbot.render.xfails import xfail_markdown
 from shardbot_validator.report import Report
 from shardbot_validator.report.rules import OpResult
-
-__all__ = ["MARKER", "CommentContext", "Waiver", "after_waivers", "headline", "render_comment", "render_reply"]
 
 MARKER = "<!-- shardbot -->"
 MAX_CHARACTERS = 60_000  # GitHub refuses more than 65,536.
@@ -48,7 +47,7 @@ def render_reply(report: Report, context: CommentContext = NO_CONTEXT) -> str:
 
 
 def _render(report: Report, context: CommentContext, *, gating: bool) -> str:
-    standing = after_waivers(report, context)
+    standing = context.after_waivers(report)
     changed, unchanged = _split_ops(report, show_all=not gating or report.run.command == "validate")
     values = {
         "report": standing,

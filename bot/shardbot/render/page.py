@@ -12,7 +12,8 @@ import jinja2
 from markupsafe import Markup
 
 from shardbot.render import summary, text
-from shardbot.render.standing import NO_CONTEXT, CommentContext, after_waivers, icon, sentence
+from shardbot.render.context import NO_CONTEXT, CommentContext
+from shardbot.render.headline import icon, sentence
 from shardbot_validator.report import Report
 from shardbot_validator.report.rules import OpResult
 
@@ -20,7 +21,7 @@ _NUMBER = re.compile(r"(-?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)|True|False)")
 
 
 def render_page(report: Report, context: CommentContext = NO_CONTEXT) -> str:
-    standing = after_waivers(report, context)
+    standing = context.after_waivers(report)
     sections = summary.causes_by_section(standing.findings)
     failing, changed = summary.failing_ops(standing), summary.changed_ops(standing)
     ops = sorted(report.ops, key=lambda op: (op.op not in failing, op.op not in changed, op.op))

@@ -9,7 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from shardbot.render import summary
-from shardbot.render.standing import NO_CONTEXT, sentence
+from shardbot.render.context import NO_CONTEXT
+from shardbot.render.headline import sentence
 from shardbot.render.text import one_line, plural, printable
 from shardbot.render.xfails import xfail_renderables
 from shardbot_validator.report import Report

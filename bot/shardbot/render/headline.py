@@ -1,56 +1,24 @@
-"""Where a PR stands once waivers and its stack are counted, and the sentence that says so."""
+"""The verdict in one line, once waivers and the PR's stack are counted."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
 
+from shardbot.render.context import CommentContext
 from shardbot.render.summary import count_rules, short_name
 from shardbot.render.text import one_line, plural
-from shardbot.review.verdict import decide
 from shardbot_validator.report import Report
 from shardbot_validator.report.rules import Finding
-
-
-@dataclass(frozen=True, kw_only=True)
-class Waiver:
-    by: str
-    reason: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class CommentContext:
-    """What the service knows about a PR beyond its report."""
-
-    advisory: bool = False
-    waivers: Mapping[str, Waiver] = field(default_factory=dict)
-    """By finding id."""
-    held_by: tuple[int, ...] = ()
-    """The numbers of the blocked PRs below this one in its stack."""
-    xfails_block: bool = False
-    details_url: str | None = None
-    bot_name: str = "shardbot"
-
-
-NO_CONTEXT = CommentContext()
-
-
-def after_waivers(report: Report, context: CommentContext) -> Report:
-    """The report with its waived findings no longer blocking, and its verdict decided again."""
-    if not any(finding.blocking and finding.id in context.waivers for finding in report.findings):
-        return report
-    findings = [replace(f, blocking=False) if f.id in context.waivers else f for f in report.findings]
-    return decide(replace(report, findings=findings), xfails_block=context.xfails_block)
 
 
 def icon(report: Report, context: CommentContext) -> str:
     if report.verdict == "fail" or context.held_by:
         return "❌"
     nothing_checked = report.ops and all(op.not_checked is not None for op in report.ops)
-    return "⚠️" if report.verdict == "undecided" or nothing_checked else "✅"
+    return "⚠️" if report.verdict == "undecided" or nothing_checked or context.unvalidated_below else "✅"
 
 
 def sentence(report: Report, context: CommentContext, quote: Callable[[str], str]) -> str:
     """The verdict in one line. `quote` makes an op's name safe for where the line goes."""
-    report = after_waivers(report, context)
+    report = context.after_waivers(report)
     incorrect = [f for f in report.findings if f.kind == "incorrect" and f.change in (None, "new")]
     blocking = [finding for finding in report.findings if finding.blocking]
     blocked = "Would block" if context.advisory else "Blocked"
@@ -65,6 +33,8 @@ def sentence(report: Report, context: CommentContext, quote: Callable[[str], str
     checked = sum(op.not_checked is None for op in report.ops)
     if report.verdict == "undecided":
         return f"Not validated: {'the check is incomplete' if checked else 'no sharding rules were checked'}"
+    if context.unvalidated_below:
+        return f"Not validated: lands with {', '.join(f'#{n}' for n in context.unvalidated_below[:5])}, not validated"
     return _rules_passed(report, incorrect, checked, context, quote) + _xfails_passed(report)
 
 
@@ -72,7 +42,7 @@ def _rules_passed(
     report: Report, incorrect: list[Finding], checked: int, context: CommentContext, quote: Callable[[str], str]
 ) -> str:
     if incorrect:
-        waived = all(finding.id in context.waivers for finding in incorrect)
+        waived = all(context.waiver_for(finding) for finding in incorrect)
         return f"{'Waived' if waived else 'Not blocking'}: this PR adds {_rules_in(incorrect, quote)}"
     if not checked:
         return "No sharding rules were checked"

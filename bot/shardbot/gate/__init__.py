@@ -1,0 +1,1 @@
+"""The policy of the merge gate, as functions from values to values. The service and Actions both call it."""
