@@ -56,7 +56,7 @@ class Mirror:
             self._git(env, "diff", "--shortstat", "--no-renames", nothing, commits.base, "--", *WATCHED)
             for old, new in ((commits.trunk, commits.base), (commits.base, commits.head)):
                 self._git(env, "diff", "--shortstat", "--no-renames", old, new, "--", "torch/*.py", f"{TESTS}*.py")
-            return read_change(self.folder, commits.base, commits.head, since=commits.trunk, git_env=env)
+            return read_change(self.folder, commits.base, commits.head, since=commits.trunk)
 
     @contextlib.contextmanager
     def _holding(self, commits: Commits) -> Iterator[Mapping[str, str]]:

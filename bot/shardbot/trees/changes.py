@@ -2,14 +2,13 @@
 
 import io
 import json
-import os
-import subprocess
 import zipfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from shardbot.errors import UsageError
+from shardbot.trees.git import Git
 
 DTENSOR = "torch/distributed/tensor/"
 TESTS = "test/distributed/tensor/"
@@ -39,6 +38,8 @@ class Change:
     head: Files
     changed: tuple[str, ...]
     """Every path that differs, Python or not; a rename gives both names."""
+    base_is_merged: bool = True
+    """False if the base holds the lower PRs of a stack, whose code nobody has accepted yet."""
 
     @property
     def uncovered(self) -> list[str]:
@@ -55,7 +56,8 @@ class Change:
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
             about = {"format": 1, "base": self.base_commit, "head": self.head_commit, "changed": self.changed}
-            archive.writestr("change.json", json.dumps(about | {"deleted": sorted(set(self.base) - set(self.head))}))
+            about |= {"deleted": sorted(set(self.base) - set(self.head)), "base_is_merged": self.base_is_merged}
+            archive.writestr("change.json", json.dumps(about))
             for path, content in self.base.items():
                 archive.writestr(f"base/{path}", content)
             for path, content in self.head.items():
@@ -77,74 +79,48 @@ class Change:
             )
         head = {path: content for path, content in base.items() if path not in about["deleted"]} | edited
         return cls(
-            base_commit=about["base"], head_commit=about["head"], base=base, head=head, changed=tuple(about["changed"])
+            base_commit=about["base"],
+            head_commit=about["head"],
+            base=base,
+            head=head,
+            changed=tuple(about["changed"]),
+            base_is_merged=about.get("base_is_merged", False),
         )
 
 
-@dataclass(frozen=True)
-class _Repository:
-    folder: Path
-    env: Mapping[str, str]
-
-    def git(self, *arguments: str, stdin: bytes = b"", otherwise: str | None = None) -> bytes:
-        command = ["git", "-C", str(self.folder), *arguments]
-        done = subprocess.run(command, input=stdin, capture_output=True, env={**os.environ, **self.env}, check=False)
-        if done.returncode and otherwise:
-            raise UsageError(otherwise)
-        if done.returncode:
-            raise OSError(f"git {arguments[0]} failed: {done.stderr.decode(errors='replace').strip()}")
-        return done.stdout
-
-    def paths(self, *arguments: str) -> list[str]:
-        return [os.fsdecode(path) for path in self.git(*arguments).split(b"\0") if path]
-
-    def commit(self, revision: str) -> str:
-        arguments = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
-        return self.git(*arguments, otherwise=f"{revision!r} is not a revision in {self.folder}").decode().strip()
-
-    def changed(self, base: str, head: str | None) -> set[str]:
-        diff = ("diff", "--name-only", "--no-renames", "-z", base)
-        if head:
-            return set(self.paths(*diff, head, "--"))
-        return {*self.paths(*diff, "--"), *self.paths("ls-files", "-z", "--others", "--exclude-standard")}
-
-    def files(self, commit: str | None, also: set[str]) -> dict[str, bytes]:
-        def wanted(path: str) -> bool:
-            return _is_laid_over(path) and (path.startswith(WATCHED) or path in also)
-
-        if commit is None:
-            listed = self.paths("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", "torch", TESTS)
-            return {p: (self.folder / p).read_bytes() for p in listed if wanted(p) and (self.folder / p).is_file()}
-        blobs = {}
-        for entry in self.paths("ls-tree", "-r", "-z", commit, "--", "torch", TESTS):
-            about, path = entry.split("\t", 1)
-            if about.startswith("100") and wanted(path):  # Plain files only: a symlink could point at the host.
-                blobs[path] = about.split()[2]
-        stream = io.BytesIO(self.git("cat-file", "--batch", stdin="".join(f"{b}\n" for b in blobs.values()).encode()))
-        return {path: stream.read(int(stream.readline().split()[2]) + 1)[:-1] for path in blobs}
-
-
-def read_change(
-    repo: Path, base: str, head: str | None, *, since: str | None = None, git_env: Mapping[str, str] | None = None
-) -> Change:
+def read_change(repo: Path, base: str, head: str | None, *, since: str | None = None) -> Change:
     """The change from `base` to `head`, or to the working tree.
 
     Files changed between `since` and `base` are read too: the lower PRs of a stack, which the build lacks.
     """
-    repository = _Repository(repo, git_env or {})
-    up = repository.git("rev-parse", "--show-cdup", otherwise=f"{repo} is not a git repository").decode().strip()
-    repository = _Repository(repo / up, repository.env)
-    base_commit = repository.commit(base)
-    head_commit = None if head is None else repository.commit(head)
-    changed = repository.changed(base_commit, head_commit)
-    also = changed | (repository.changed(repository.commit(since), base_commit) if since else set())
-    base_files = repository.files(base_commit, also)
+    git = Git(repo).at_root()
+    base_commit = git.commit(base)
+    head_commit = None if head is None else git.commit(head)
+    trunk = git.commit(since) if since else base_commit
+    changed = git.changed(base_commit, head_commit)
+    also = changed | git.changed(trunk, base_commit)
+    base_files = git.read(blobs_to_read(git, base_commit, also))
     if not any(path.startswith(DTENSOR) for path in base_files):
         raise UsageError(f"{repo} is not a PyTorch checkout: {base} has no {DTENSOR}")
     return Change(
         base_commit=base_commit,
         head_commit=head_commit,
         base=base_files,
-        head=repository.files(head_commit, also),
+        head=git.read(blobs_to_read(git, head_commit, also)) if head_commit else _working_files(git, also),
         changed=tuple(sorted(changed)),
+        base_is_merged=trunk == base_commit,
     )
+
+
+def _is_read(path: str, changed: set[str]) -> bool:
+    return _is_laid_over(path) and (path.startswith(WATCHED) or path in changed)
+
+
+def blobs_to_read(git: Git, commit: str, changed: set[str]) -> dict[str, str]:
+    """The IDs, by path, of the files that a `Change` holds of one commit."""
+    return {path: blob for path, blob in git.blobs(commit, "torch", TESTS).items() if _is_read(path, changed)}
+
+
+def _working_files(git: Git, changed: set[str]) -> dict[str, bytes]:
+    listed = git.paths("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", "torch", TESTS)
+    return {p: (git.folder / p).read_bytes() for p in listed if _is_read(p, changed) and (git.folder / p).is_file()}

@@ -14,6 +14,7 @@ from pathlib import Path
 from shardbot.errors import UsageError
 from shardbot.runner.cache import VALIDATOR, digest
 from shardbot.trees.changes import Change, Files
+from shardbot.trees.git import merge_file
 
 _LOCATE = """
 import importlib.util, json, sys
@@ -117,17 +118,8 @@ def move_onto_build(change: Change, build: Build) -> Change | None:
         if built is not None:
             base[path] = built
         if new is not None:
-            merged = new if old == built else _merge(built or b"", old or b"", new)
+            merged = new if old == built else merge_file(built or b"", old or b"", new)
             if merged is None:
                 return None
             head[path] = merged
     return replace(change, base=base, head=head)
-
-
-def _merge(built: bytes, old: bytes, new: bytes) -> bytes | None:
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, content in {"built": built, "old": old, "new": new}.items():
-            Path(scratch, name).write_bytes(content)
-        command = ["git", "merge-file", "--stdout", "built", "old", "new"]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, check=False)
-    return None if done.returncode else done.stdout

@@ -3,12 +3,12 @@
 import difflib
 import io
 import itertools
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardbot.errors import UsageError
+from shardbot.trees.git import Git, GitError
 from shardbot.xfails.gates import Gates
 from shardbot.xfails.lists import MarkList
 
@@ -62,9 +62,7 @@ def unified_diff(path: str, old: str, new: str) -> str:
 
 def apply_patch(repo: Path, patch: str) -> None:
     """Apply `patch` to the working tree that holds `repo`: all of it, or none."""
-    up = subprocess.run(["git", "-C", repo, "rev-parse", "--show-cdup"], capture_output=True, text=True, check=False)
-    command = ["git", "-C", str(repo / up.stdout.strip()), "apply"]
-    done = subprocess.run(command, input=patch.encode(), capture_output=True, check=False)
-    if done.returncode:
-        reason = " ".join(done.stderr.decode(errors="replace").split())
-        raise UsageError(f"the xfail patch does not apply to the working tree, which is unchanged: {reason}")
+    try:
+        Git(repo).at_root().run("apply", stdin=patch.encode())
+    except GitError as error:
+        raise UsageError(f"the xfail patch does not apply to the working tree, which is unchanged: {error}") from None

@@ -1,12 +1,12 @@
 """A repository's commits without their trees or files: enough to tell how far apart two of them are."""
 
-import os
 import re
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from pathlib import Path
+
+from shardbot.trees.git import Git, GitError
 
 # A nightly's commit is on a branch of its own, and names the commit of main whose tree it has.
 _NIGHTLY_SUBJECT = re.compile(r"nightly.*\b([0-9a-f]{40,64})\b", re.IGNORECASE)
@@ -30,7 +30,13 @@ class History:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._git("init", "--quiet", "--bare")
         self._git("config", "remote.origin.url", self.clone_url)
-        self._git("fetch", "--quiet", "--no-tags", "--filter=tree:0", "origin", f"+{commit}:refs/latest/{commit[0]}")
+        wanted = f"+{commit}:refs/latest/{commit[0]}"
+        try:
+            self._git("fetch", "--quiet", "--no-tags", "--filter=tree:0", "origin", wanted)
+        except GitError as error:
+            if _NO_SUCH_COMMIT.search(str(error)):
+                raise UnknownCommit(str(error)) from None
+            raise
 
     def day(self, commit: str) -> date:
         return datetime.fromtimestamp(int(self._git("log", "-1", "--format=%ct", commit)), UTC).date()
@@ -47,13 +53,4 @@ class History:
         return int(behind), int(ahead)
 
     def _git(self, *arguments: str) -> str:
-        command = ["git", "-c", "gc.autoDetach=false", *arguments]
-        env = {**os.environ, **self.git_env, "GIT_DIR": str(self.folder), "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
-        try:
-            done = subprocess.run(command, env=env, capture_output=True, timeout=_TIMEOUT_SECONDS, check=False)
-        except subprocess.TimeoutExpired:
-            raise OSError(f"git {arguments[0]} timed out") from None
-        if done.returncode:
-            said = done.stderr.decode(errors="replace").strip()
-            raise (UnknownCommit if _NO_SUCH_COMMIT.search(said) else OSError)(f"git {arguments[0]} failed: {said}")
-        return done.stdout.decode(errors="replace").strip()
+        return Git(self.folder, {**self.git_env, "GIT_DIR": "."}, _TIMEOUT_SECONDS).text(*arguments)
