@@ -71,7 +71,7 @@ workers = sa.Table(
 )
 
 
-def open_database(url: str) -> sa.Server:
+def open_database(url: str) -> sa.Engine:
     if url.startswith("sqlite"):
         engine = sa.create_engine(url, connect_args={"timeout": 30}, hide_parameters=True)
         sa.event.listen(engine, "connect", _prepare_sqlite)

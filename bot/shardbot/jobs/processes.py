@@ -68,7 +68,7 @@ def run_worker(settings: Settings, *, config: Path | None) -> None:
 
 
 @contextlib.contextmanager
-def _worker(name: str, device: str, settings: Settings, engine: sa.Server, config: Path | None) -> Iterator[Worker]:
+def _worker(name: str, device: str, settings: Settings, engine: sa.Engine, config: Path | None) -> Iterator[Worker]:
     database = Path(engine.url.database or "") if engine.dialect.name == "sqlite" else None
     hidden = [path for path in (settings.private_key_file, settings.state_dir, config, database) if path]
     with machine.claim_gpu(device) as gpu, machine.own_scratch():

@@ -27,7 +27,7 @@ _BRIEF: dict[str, Any] = {"load_input": False, "load_output": False}
 
 
 class Queues:
-    def __init__(self, engine: sa.Server) -> None:
+    def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
         # With the database down, the listener must answer 503 rather than wait.
         self._client = DBOSClient(

@@ -30,7 +30,7 @@ _RUN = sa.select(*(column for column in runs.c if column is not runs.c.change)).
 
 
 class Store:
-    def __init__(self, engine: sa.Server) -> None:
+    def __init__(self, engine: sa.Engine) -> None:
         self.engine = engine
 
     def _read(self, query: sa.Executable) -> Sequence[Any]:
