@@ -17,9 +17,9 @@ from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
+from shardbot.builds.settings import BuildSettings
 from shardbot.errors import UsageError
 from shardbot.github.gate import Gate
-from shardbot.trees.builds.settings import BuildSettings
 
 PREFIX = "SHARDBOT_"
 DEFAULT_FILE = Path("shardbot.toml")

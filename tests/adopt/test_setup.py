@@ -12,9 +12,9 @@ from click.testing import CliRunner
 
 from shardbot.adopt.manifest import manifest
 from shardbot.adopt.registration import creation_page
+from shardbot.builds.settings import BuildSettings
 from shardbot.cli import main
 from shardbot.settings import Settings, load_settings
-from shardbot.trees.builds.settings import BuildSettings
 from tests.adopt.browser import read_form
 from tests.standin import Fault
 

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from shardbot.trees.builds.choose import choose_build
-from shardbot.trees.builds.settings import BuildChoice, BuildSettings, NoBuildFits
+from shardbot.builds.choose import choose_build
+from shardbot.builds.settings import BuildChoice, BuildSettings, NoBuildFits
 from shardbot.trees.changes import Change
 from tests.builds.index import cut_nightly
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from shardbot.builds.environments import built_python, nightly_python
+from shardbot.builds.kept import KeptEnvironments
+from shardbot.builds.settings import BuildSettings, NoBuildFits
 from shardbot.errors import Cancelled
 from shardbot.runner.host import Host
 from shardbot.runner.sandbox import Sandbox
-from shardbot.trees.builds.environments import built_python, nightly_python
-from shardbot.trees.builds.settings import BuildSettings, NoBuildFits
-from shardbot.trees.builds.store import Store
 from tests.programs import require_sandbox
 
 BUILD = """
@@ -84,7 +84,7 @@ def test_a_build_can_be_cancelled(origin, sandboxed):
 
 
 def test_the_least_recently_used_environments_go_first_but_never_one_in_use(tmp_path):
-    store = Store(tmp_path, limit_bytes=250_000)
+    store = KeptEnvironments(tmp_path, limit_bytes=250_000)
 
     def make(path):
         (path / "torch").write_bytes(b"x" * 100_000)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from shardbot.builds.choose import choose_build
+from shardbot.builds.index import built_from, list_wheels
+from shardbot.builds.settings import BuildChoice, BuildSettings
 from shardbot.options import Options
 from shardbot.review.on_build import describe, diff_on_build
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.sandbox import Sandbox
-from shardbot.trees.builds.choose import choose_build
-from shardbot.trees.builds.index import built_from, list_wheels
-from shardbot.trees.builds.settings import BuildChoice, BuildSettings
 from shardbot.trees.changes import DTENSOR, Change, read_change
 from tests.adopt.rehearsal import RULES, WRONG_RULE
 from tests.builds.index import Index

@@ -16,9 +16,9 @@ import sys
 import time
 from pathlib import Path
 
+from shardbot import machine
 from shardbot.cli import main
 from shardbot.errors import Cancelled, UsageError
-from shardbot.jobs import machine
 from shardbot.review import diff
 from shardbot.review.verdict import decide
 from shardbot.trees.changes import DTENSOR

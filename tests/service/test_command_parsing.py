@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardbot.github.commands import Help, Mistake, Validate, Waive, find_commands, parse_command
+from shardbot.gate.commands import Help, Mistake, Validate, Waive, find_commands, parse_command
 from shardbot.render import messages
 
 SQUEEZE = Validate(ops=("squeeze",))

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from shardbot.github.events import is_signed
-from shardbot.jobs.logs import blank_out
+from shardbot.service.logs import blank_out
 from tests.service.pulls import open_pull
 from tests.standin.state import Delivery
 

@@ -6,14 +6,15 @@ from datetime import timedelta
 import pytest
 
 from shardbot.errors import UsageError
+from shardbot.gate.commits import Commits
 from shardbot.github.client import Client
 from shardbot.github.connection import TokenConnection
-from shardbot.jobs.database import open_database
-from shardbot.jobs.mirror import Mirror
-from shardbot.jobs.queues import Queues
-from shardbot.jobs.records import Commits, Order, Run, Subject
-from shardbot.jobs.store import Store
+from shardbot.github.mirror import Mirror
 from shardbot.options import Options
+from shardbot.service.database import open_database
+from shardbot.service.queues import Queues
+from shardbot.service.records import Order, Run, Subject
+from shardbot.service.store import Store
 from tests.service.pulls import RULES, commit, open_pull
 
 

@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 
 from shardbot.actions.workflow import Plan, Workflow
-from shardbot.github.commands import Help, Mistake, Validate, Waive, parse_command
+from shardbot.gate.commands import Help, Mistake, Validate, Waive, parse_command
 from shardbot.github.events import PullEvent, Request, read_event
+from shardbot.github.mirror import Mirror
 from shardbot.github.records import Pull
-from shardbot.jobs.mirror import Mirror
 from shardbot.render import messages
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardbot.actions.workflow import Plan, Workflow
 from shardbot.errors import UsageError
-from shardbot.github.commands import Waive, parse_command, suggest
+from shardbot.gate.commands import Waive, parse_command, suggest
 from shardbot.github.gate import says_blocked
 from shardbot.github.records import Pull
 from shardbot.render import messages

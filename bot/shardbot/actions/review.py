@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from shardbot import machine
 from shardbot.actions.workflow import Plan, Workflow
+from shardbot.builds.choose import choose_build
+from shardbot.builds.environments import nightly_python
+from shardbot.builds.index import list_wheels
+from shardbot.builds.settings import NoBuildFits
 from shardbot.errors import UsageError
 from shardbot.github.connection import GitHubError
-from shardbot.jobs import machine
-from shardbot.jobs.mirror import Mirror
+from shardbot.github.mirror import Mirror
 from shardbot.options import Options
 from shardbot.review import diff
 from shardbot.review.on_build import diff_on_build
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.settings import Settings
-from shardbot.trees.builds.choose import choose_build
-from shardbot.trees.builds.environments import nightly_python
-from shardbot.trees.builds.index import list_wheels
-from shardbot.trees.builds.settings import NoBuildFits
 from shardbot_validator.report import Report
 
 

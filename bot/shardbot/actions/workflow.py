@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pydantic import BaseModel
 
 from shardbot.errors import UsageError
+from shardbot.gate.commands import Command, Validate, Waive, parse_command
+from shardbot.gate.commits import Commits
 from shardbot.github.client import Client, StoredCheck
-from shardbot.github.commands import Command, Validate, Waive, parse_command
 from shardbot.github.connection import TokenConnection
 from shardbot.github.events import Request, requests_in
 from shardbot.github.gate import Outcome, WaivedId, publish, reply, says_blocked
 from shardbot.github.records import Pull
-from shardbot.jobs.records import Commits
 from shardbot.settings import Settings
 
 

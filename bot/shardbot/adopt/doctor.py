@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from shardbot import machine
 from shardbot.adopt.manifest import EVENTS, PERMISSIONS
+from shardbot.builds.index import list_wheels
 from shardbot.errors import UsageError
 from shardbot.github.client import Client
 from shardbot.github.connection import AppConnection, GitHubError, Unavailable
-from shardbot.jobs import machine
-from shardbot.jobs.database import open_database
+from shardbot.service.database import open_database
 from shardbot.settings import Settings
-from shardbot.trees.builds.index import list_wheels
 from shardbot.trees.overlay import Build
 
 _TENSOR = """

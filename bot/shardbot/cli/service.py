@@ -6,8 +6,8 @@ from urllib.parse import unquote, urlsplit
 
 import click
 
-from shardbot.jobs.logs import configure_logs
-from shardbot.jobs.processes import run_coordinator, run_worker
+from shardbot.service.logs import configure_logs
+from shardbot.service.processes import run_coordinator, run_worker
 from shardbot.settings import Settings, load_settings, settings_file
 
 _config = click.option(

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from shardbot.github.commands import find_commands
+from shardbot.gate.commands import find_commands
 from shardbot.github.records import Comment, Number, Repository, Sha, User
 
 _PULL_ACTIONS = ("opened", "synchronize", "reopened", "ready_for_review", "converted_to_draft", "closed", "edited")

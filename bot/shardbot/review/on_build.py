@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from shardbot.builds.environments import built_python, nightly_python
+from shardbot.builds.settings import BuildChoice, BuildSettings, NoBuildFits
 from shardbot.options import Options
 from shardbot.review import diff
 from shardbot.runner.host import Host
-from shardbot.trees.builds.environments import built_python, nightly_python
-from shardbot.trees.builds.settings import BuildChoice, BuildSettings, NoBuildFits
 from shardbot.trees.changes import Change
 from shardbot_validator.report import Report, Run
 

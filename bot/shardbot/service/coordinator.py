@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import structlog
 
+from shardbot.gate.commands import Validate
+from shardbot.gate.commits import Commits
 from shardbot.github.client import Client
-from shardbot.github.commands import Validate
 from shardbot.github.connection import Connection
-from shardbot.jobs import decisions
-from shardbot.jobs.mirror import Mirror
-from shardbot.jobs.queues import Queues
-from shardbot.jobs.records import Commits, Device, Order, Run, Subject
-from shardbot.jobs.store import Store
+from shardbot.github.mirror import Mirror
+from shardbot.service import decisions
+from shardbot.service.queues import Queues
+from shardbot.service.records import Device, Order, Run, Subject
+from shardbot.service.store import Store
 from shardbot.settings import Settings
 
 log = structlog.get_logger()

@@ -7,16 +7,16 @@ from typing import Literal
 
 import structlog
 
+from shardbot.gate.commands import Help, Mistake, Validate, Waive, parse_command, suggest
 from shardbot.github import gate
 from shardbot.github.client import Client
-from shardbot.github.commands import Help, Mistake, Validate, Waive, parse_command, suggest
 from shardbot.github.connection import GitHubError, Unavailable
 from shardbot.github.events import Request
 from shardbot.github.records import Pull
-from shardbot.jobs.coordinator import Coordinator
-from shardbot.jobs.records import OpenRequest, Subject
 from shardbot.render import messages
 from shardbot.render.comment import render_reply
+from shardbot.service.coordinator import Coordinator
+from shardbot.service.records import OpenRequest, Subject
 
 log = structlog.get_logger()
 

@@ -3,27 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shardbot.gate.commits import Commits
 from shardbot.github.events import Request
 from shardbot.github.gate import WaivedId
 from shardbot.options import Options
-from shardbot_validator import report
 from shardbot_validator.report import Report
 
 Standing = Literal["clear", "pending", "blocked"]
 Device = Literal["cpu", "cuda"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Commits:
-    base: str
-    """The merge base with the PR's own base branch."""
-    head: str
-    trunk: str
-    """The merge base with the default branch. It differs from `base` in a stack."""
-
-    def not_validated(self, because: str) -> Report:
-        run = report.Run(command="diff", base=self.base, head=self.head)
-        return Report(verdict="undecided", undecided_because=because, run=run, xfails_not_checked="nothing was run")
 
 
 @dataclass(kw_only=True)

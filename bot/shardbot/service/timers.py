@@ -10,9 +10,9 @@ import structlog
 
 from shardbot.github.connection import GitHubError
 from shardbot.github.events import PullEvent, requests_in
-from shardbot.jobs.coordinator import Coordinator
-from shardbot.jobs.decisions import fingerprint
-from shardbot.jobs.queues import ATTEMPTS
+from shardbot.service.coordinator import Coordinator
+from shardbot.service.decisions import fingerprint
+from shardbot.service.queues import ATTEMPTS
 
 log = structlog.get_logger()
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import structlog
 
+from shardbot.gate.commits import Commits
 from shardbot.github.client import Client
 from shardbot.github.records import Pull
-from shardbot.jobs.records import Commits
 from shardbot.runner.watchdog import disk_bytes
 from shardbot.trees.changes import TESTS, WATCHED, Change, read_change, touches_dtensor
 

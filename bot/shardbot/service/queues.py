@@ -11,8 +11,8 @@ import tenacity
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, _serialization
 
 from shardbot.github.events import PullEvent, Request
-from shardbot.jobs.database import FORMAT
-from shardbot.jobs.records import Device, Run, subject_key
+from shardbot.service.database import FORMAT
+from shardbot.service.records import Device, Run, subject_key
 
 LOOKS, FETCHES = "looks", "fetches"
 DEVICES: tuple[Device, ...] = ("cpu", "cuda")

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field, replace
 import sqlalchemy as sa
 import structlog
 
+from shardbot.builds.environments import nightly_python
+from shardbot.builds.settings import BuildChoice
 from shardbot.errors import Cancelled, UsageError
-from shardbot.jobs import decisions
-from shardbot.jobs.queues import Queues
-from shardbot.jobs.records import Device, Run
-from shardbot.jobs.store import Store
 from shardbot.options import Options
 from shardbot.review import diff
 from shardbot.review.on_build import diff_on_build
 from shardbot.runner.host import Host
+from shardbot.service import decisions
+from shardbot.service.queues import Queues
+from shardbot.service.records import Device, Run
+from shardbot.service.store import Store
 from shardbot.settings import Settings
-from shardbot.trees.builds.environments import nightly_python
-from shardbot.trees.builds.settings import BuildChoice
 from shardbot.trees.changes import Change
 from shardbot_validator.report import Report
 

@@ -14,19 +14,19 @@ import sqlalchemy as sa
 import structlog
 from aiohttp import web
 
+from shardbot import machine
 from shardbot.errors import UsageError
 from shardbot.github.connection import AppConnection
-from shardbot.jobs import machine
-from shardbot.jobs.coordinator import Coordinator
-from shardbot.jobs.database import open_database
-from shardbot.jobs.fetch import fetch
-from shardbot.jobs.listener import Listener
-from shardbot.jobs.look import look
-from shardbot.jobs.queues import Queues, start_jobs
-from shardbot.jobs.store import Store
-from shardbot.jobs.timers import every, start_timers
-from shardbot.jobs.worker import Worker
 from shardbot.runner.host import Host
+from shardbot.service.coordinator import Coordinator
+from shardbot.service.database import open_database
+from shardbot.service.fetch import fetch
+from shardbot.service.listener import Listener
+from shardbot.service.look import look
+from shardbot.service.queues import Queues, start_jobs
+from shardbot.service.store import Store
+from shardbot.service.timers import every, start_timers
+from shardbot.service.worker import Worker
 from shardbot.settings import Settings
 
 log = structlog.get_logger()

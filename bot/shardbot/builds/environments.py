@@ -18,12 +18,12 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from shardbot.builds.kept import KeptEnvironments
+from shardbot.builds.settings import BuildSettings, NoBuildFits
 from shardbot.errors import Cancelled
 from shardbot.runner.cache import digest
 from shardbot.runner.host import Host, Launcher, launch_directly
 from shardbot.runner.sandbox import Limits, Sandbox
-from shardbot.trees.builds.settings import BuildSettings, NoBuildFits
-from shardbot.trees.builds.store import Store
 
 _PACKAGES_OF_TORCH = ("torch/", "torchgen/", "functorch/", "torch.libs/")
 
@@ -62,7 +62,7 @@ def built_python(clone_url: str, commit: str, settings: BuildSettings, host: Hos
 
 @contextlib.contextmanager
 def _python_of(key: object, make: Callable[[Path], None], settings: BuildSettings, host: Host) -> Iterator[str]:
-    store = Store(host.cache / "builds", settings.disk_bytes)
+    store = KeptEnvironments(host.cache / "builds", settings.disk_bytes)
     with store.environment(digest(key, sys.executable, sys.version)[:24], make) as environment:
         yield _python(environment)
 

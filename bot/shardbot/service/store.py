@@ -9,12 +9,13 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 from sqlalchemy.dialects import postgresql, sqlite
 
+from shardbot.builds.settings import BuildChoice
 from shardbot.errors import UsageError
+from shardbot.gate.commits import Commits
 from shardbot.github.events import Request
-from shardbot.jobs.database import facts, parts, requests, runs, subjects, workers
-from shardbot.jobs.records import Commits, Device, OpenRequest, Order, Run, Subject, subject_key
 from shardbot.review.reports import dump_report, load_report
-from shardbot.trees.builds.settings import BuildChoice
+from shardbot.service.database import facts, parts, requests, runs, subjects, workers
+from shardbot.service.records import Device, OpenRequest, Order, Run, Subject, subject_key
 from shardbot.trees.changes import Change
 from shardbot_validator.report import Report
 

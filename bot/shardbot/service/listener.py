@@ -12,12 +12,12 @@ import structlog
 from aiohttp import web
 
 from shardbot.github.events import Malformed, PullEvent, Request, is_signed, read_event
-from shardbot.jobs import metrics
-from shardbot.jobs.coordinator import Coordinator
-from shardbot.jobs.decisions import gate_report
-from shardbot.jobs.queues import DEVICES
-from shardbot.jobs.records import subject_key
 from shardbot.render.page import render_page
+from shardbot.service import metrics
+from shardbot.service.coordinator import Coordinator
+from shardbot.service.decisions import gate_report
+from shardbot.service.queues import DEVICES
+from shardbot.service.records import subject_key
 
 log = structlog.get_logger()
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from shardbot.github.records import Pull
-from shardbot.jobs.records import Device, Run
 from shardbot.review.verdict import decide, merge_parts
 from shardbot.runner.cache import digest
+from shardbot.service.records import Device, Run
 from shardbot_validator.report import Report
 
 OPS_PER_PART = 40  # Each part imports torch twice, which costs about as much as checking this many ops.

@@ -17,7 +17,7 @@ _SIZE = "size-1"
 
 
 @dataclass(frozen=True)
-class Store:
+class KeptEnvironments:
     folder: Path
     limit_bytes: int
 

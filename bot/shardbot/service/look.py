@@ -7,16 +7,16 @@ from typing import get_args
 
 import structlog
 
-from shardbot.github.commands import Validate
+from shardbot.gate.commands import Validate
 from shardbot.github.connection import GitHubError
 from shardbot.github.events import PullEvent
 from shardbot.github.gate import Outcome, publish
 from shardbot.github.records import Pull
-from shardbot.jobs import decisions, metrics
-from shardbot.jobs.answers import Answers
-from shardbot.jobs.coordinator import Coordinator
-from shardbot.jobs.records import Run, Standing, Subject
 from shardbot.runner.cache import digest
+from shardbot.service import decisions, metrics
+from shardbot.service.answers import Answers
+from shardbot.service.coordinator import Coordinator
+from shardbot.service.records import Run, Standing, Subject
 
 log = structlog.get_logger()
 

@@ -1,9 +1,9 @@
 """The job that puts a run's sources in the database, where any worker can reach them, and queues the review."""
 
+from shardbot.builds.choose import choose_build
+from shardbot.builds.settings import NoBuildFits
 from shardbot.errors import UsageError
-from shardbot.jobs.coordinator import Coordinator
-from shardbot.trees.builds.choose import choose_build
-from shardbot.trees.builds.settings import NoBuildFits
+from shardbot.service.coordinator import Coordinator
 
 MAX_SOURCES_BYTES = 64 << 20
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from shardbot.builds.history import History
+from shardbot.builds.index import VERSION_FILE, Wheel, built_from, git_version, list_wheels
+from shardbot.builds.settings import BuildChoice, BuildSettings, NoBuildFits
 from shardbot.runner.cache import Cache, digest
-from shardbot.trees.builds.history import History
-from shardbot.trees.builds.index import VERSION_FILE, Wheel, built_from, git_version, list_wheels
-from shardbot.trees.builds.settings import BuildChoice, BuildSettings, NoBuildFits
 from shardbot.trees.changes import Change
 
 _CANDIDATES = 8
