@@ -1,36 +1,47 @@
-from shardbot.xfails.choice import Reach, choose, choose_scouts
-from shardbot.xfails.suite import GeneratedTest, Index, Listing, OpInfoCalls, Outcome
+from dataclasses import replace
+
+import pytest
+
+from shardbot.xfails.choice import Reach, choose
+from shardbot.xfails.controls import Control, control_candidates
+from shardbot_validator.xfails.tasks import GeneratedTest, Index, Listing, OpInfoCalls, Result
 
 INDEX = Index(
     opinfos={
         "abs": OpInfoCalls(calls={"eager": ["abs"], "backward": ["sgn"]}),
         "norm": OpInfoCalls(calls={"eager": ["norm"], "compiled": ["norm_legit"]}),
-        "renorm": OpInfoCalls(calls={"eager": ["renorm"], "backward": ["div"]}, sample_count=9),
+        "renorm": OpInfoCalls(calls={"eager": ["renorm"], "backward": ["div"]}),
         "where": OpInfoCalls(calls={"eager": ["where"]}),
     },
-    decompositions={"renorm": {"where.scalar"}, "where.scalar": {"where"}, "abs": {"where"}, "where": {"where"}},
+    decompositions={"renorm": ["where.scalar"], "where.scalar": ["where"], "abs": ["where"], "where": ["where"]},
 )
-SCOUTS = {
-    "eager": ("abs", Outcome(status="passed", reached={"eager": ["abs"]})),
-    "compiled": ("abs", Outcome(status="passed", reached={"compiled": ["abs"]})),
-    "grad": ("abs", Outcome(status="passed", reached={"eager": ["abs", "sum"], "backward": ["sgn"]})),
+
+
+def control(status="passed", **reached):
+    return Control("test_abs", "abs", Result(status=status, reached=reached))
+
+
+CONTROLS = {
+    "eager": control(eager=["abs"]),
+    "compiled": control(compiled=["abs"]),
+    "grad": control(eager=["abs", "sum"], backward=["sgn"]),
 }
 
 
 def listing(ops=tuple(INDEX.opinfos), **marks):
     tests = {
         f"{family}_{op}": GeneratedTest(family=family, name=op, mark=marks.get(f"{family}_{op}"))
-        for family in SCOUTS
+        for family in CONTROLS
         for op in ops
     }
     return Listing(
-        tests=tests | {"plain": GeneratedTest(family="plain", mark=marks.get("plain"))}, ops_with_strategy={"abs"}
+        tests=tests | {"plain": GeneratedTest(family="plain", mark=marks.get("plain"))}, ops_with_strategy=["abs"]
     )
 
 
-def chosen(*affected, head=None, base=None, scouts=SCOUTS, **more):
+def chosen(*affected, head=None, base=None, controls=CONTROLS, **more):
     head = head or listing()
-    reach = Reach(INDEX, head.ops_with_strategy, scouts)
+    reach = Reach(INDEX, head.ops_with_strategy, controls)
     return {c.test: c for c in choose(head, base or head, reach, dict.fromkeys(affected, "edited"), **more)}
 
 
@@ -47,9 +58,15 @@ def test_an_op_reached_only_in_one_mode_chooses_only_the_classes_that_use_it():
     assert list(chosen("div")) == ["grad_renorm"]
 
 
-def test_a_class_whose_scout_failed_is_taken_to_use_every_mode():
-    scouts = SCOUTS | {"eager": ("abs", Outcome(status="failed", reached={"eager": ["abs"]}))}
-    assert set(chosen("div", scouts=scouts)) == {"grad_renorm", "eager_renorm"}
+@pytest.mark.parametrize("unknown", [control("failed", eager=["abs"]), control()], ids=["failed", "untraced"])
+def test_a_class_that_was_not_seen_at_work_is_taken_to_use_every_mode_and_is_sampled(unknown):
+    choices = chosen("div", controls=CONTROLS | {"eager": unknown})
+    assert {name for name, choice in choices.items() if choice.targeted} == {"grad_renorm", "eager_renorm"}
+    assert {name for name, choice in choices.items() if not choice.targeted} == {
+        "eager_abs",
+        "eager_norm",
+        "eager_where",
+    }
 
 
 def test_an_op_that_a_class_runs_around_every_op_samples_that_class():
@@ -76,17 +93,20 @@ def test_new_tests_and_changed_opinfos_are_chosen():
 
 
 def test_an_opinfo_that_could_not_be_recorded_is_not_assumed_safe():
-    assert set(chosen("other", head=listing(["abs", "crash"]))) == {f"{family}_crash" for family in SCOUTS}
+    assert set(chosen("other", head=listing(["abs", "crash"]))) == {f"{family}_crash" for family in CONTROLS}
 
 
 def test_a_change_to_the_core_takes_the_likeliest_tests_first_and_then_each_class_in_turn():
     head, base = listing(grad_where="xfail", eager_abs="xfail"), listing(grad_where="xfail")
-    order = list(chosen("*", "where", head=head, base=base))
+    order = list(chosen("where", any_op="the core changed", head=head, base=base))
     assert order[:2] == ["eager_abs", "grad_where"]
     assert {name.split("_")[1] for name in order[2:7]} == {"where", "renorm"}
-    assert {name.split("_")[0] for name in order[7:10]} == set(SCOUTS)
+    assert {name.split("_")[0] for name in order[7:10]} == set(CONTROLS)
     assert len(order) == 12
 
 
-def test_each_class_is_scouted_by_an_unmarked_op_with_a_strategy():
-    assert set(choose_scouts(listing(grad_abs="xfail"), INDEX)) == {"eager_abs", "compiled_abs"}
+def test_a_control_is_an_unmarked_test_of_a_simple_op_with_a_strategy():
+    simple = {op: GeneratedTest(family="f", name=op, simple=True) for op in ("abs", "cos", "sin", "floor", "i0")}
+    tests = simple | {"abs": replace(simple["abs"], mark="xfail"), "mm": GeneratedTest(family="f", name="mm")}
+    with_strategy = [f"aten.{op}.default" for op in tests if op != "i0"]
+    assert control_candidates(Listing(tests=tests, ops_with_strategy=with_strategy), "f") == ["cos", "sin", "floor"]

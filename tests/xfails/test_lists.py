@@ -1,15 +1,19 @@
+import shlex
 import subprocess
 import textwrap
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 
 from shardbot.errors import UsageError
+from shardbot.render.xfails import xfail_markdown
 from shardbot.xfails import apply_patch
 from shardbot.xfails.editing import editable_lists, with_only, with_toggled
 from shardbot.xfails.lists import MAIN_FILE, Unreadable, read_lists
 from shardbot.xfails.patch import unified_diff
+from shardbot_validator.report import Report, Run
 from tests.xfails.sample import sample_text
 
 SHARED = "torch/testing/_internal/shared.py"
@@ -58,7 +62,8 @@ def test_entries_are_found_in_named_inline_and_imported_lists():
 
 
 @pytest.mark.parametrize(
-    "content", [b"def (", b"\xff", b"x = 1\0", b"x = " + b"(" * 5000, b"x = 1" + b"+1" * 50_000, None]
+    "content",
+    [b"def (", b"\xff", b"# coding: rot13\n", b"x = 1\0", b"x = " + b"(" * 5000, b"x = 1" + b"+1" * 50_000, None],
 )
 def test_a_file_that_is_not_python_is_unreadable(content):
     with pytest.raises(Unreadable):
@@ -115,6 +120,32 @@ def test_an_emptied_set_stays_a_set_and_can_be_filled_again():
     assert toggled("fails = set()\n", "a") == listed('xfail("a"),')
 
 
+UNDER_IF = """\
+fails = {
+    xfail("a"),
+}
+
+# Only the old kernels fail.
+if old_kernels:
+    fails |= {
+        # Why.
+        xfail("b"),
+        xfail("c"),
+    }
+
+others = 1
+"""
+
+
+def test_entries_under_an_if_are_removed_and_the_last_takes_the_if_along():
+    file = read(UNDER_IF)
+    assert [(found.name, found.under_if) for found in file.lists] == [("fails", False), ("fails", True)]
+    one, both = (with_toggled(file, {(op, ""): file.lists[1:] for op in ops})[MAIN_FILE] for ops in ("b", "bc"))
+    assert one == UNDER_IF.replace('        xfail("b"),\n', "")
+    assert both == listed('xfail("a"),') + "\nothers = 1\n"
+    assert read(both).harness == file.harness
+
+
 def test_a_probe_keeps_what_is_not_a_plain_entry():
     file = read('é = 1; fails = {xfail("a"), *more, xfail("b", dtypes=half)}\n')
     probed = with_only(file, {file.lists[0]: [("c", "v")]})[MAIN_FILE]
@@ -146,12 +177,35 @@ def repo(tmp_path):
 def test_git_applies_the_patch_from_any_folder_whatever_the_line_endings(repo, ending, last):
     old = listed('xfail("a"),', 'xfail("c"),').replace("\n", ending) + last
     (repo / MAIN_FILE).write_bytes(old.encode())
-    apply_patch(repo / "torch", unified_diff(MAIN_FILE, old, toggled(old, "b", "c")))
+    apply_patch(repo / "torch", unified_diff(MAIN_FILE, old.encode(), toggled(old, "b", "c").encode()))
     assert (repo / MAIN_FILE).read_bytes() == old.replace('"c"', '"b"').encode()
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("top", "encoding"), [("", "utf-8"), ("", "utf-8-sig"), ("# coding: latin-1\n# Caf\xe9\n", "latin-1")]
+)
+def test_the_patch_applies_as_copied_from_the_comment_however_the_file_was_saved(repo, top, encoding, ending):
+    old = (top + listed('xfail("a"),', 'xfail("c"),', 'xfail("d"),')).replace("\n", ending).encode(encoding)
+    (repo / MAIN_FILE).write_bytes(old)
+    file = read_lists(lambda path: old, MAIN_FILE)
+    new = with_toggled(file, {("b", ""): file.lists, ("c", ""): file.lists})[MAIN_FILE]
+    patch = unified_diff(MAIN_FILE, old, new.encode(file.encodings[MAIN_FILE]))
+    report = Report(verdict="pass", run=Run(command="diff"), xfail_patch=patch)
+    _, sentence, _, block = MarkdownIt().parse(xfail_markdown(report, 5000))
+    name, command = (token.content for token in sentence.children if token.type == "code_inline")
+    (repo / name).write_text(block.content)
+    subprocess.run(shlex.split(command), cwd=repo, check=True)
+    assert (repo / MAIN_FILE).read_bytes().splitlines() == old.replace(b'"c"', b'"b"').splitlines()
+
+
+def test_a_list_is_found_on_the_first_line_of_an_imported_file_with_a_bom():
+    file = read("from torch.testing._internal.shared import dde\n", **{SHARED: '\ufeffdde = [xfail("cov")]\n'})
+    assert [found.name for found in file.lists] == ["dde"]
 
 
 def test_a_patch_that_no_longer_fits_changes_nothing(repo):
     (repo / MAIN_FILE).write_text("edited meanwhile\n")
     with pytest.raises(UsageError, match="does not apply"):
-        apply_patch(repo, unified_diff(MAIN_FILE, "old\n", "new\n"))
+        apply_patch(repo, unified_diff(MAIN_FILE, b"old\n", b"new\n"))
     assert (repo / MAIN_FILE).read_text() == "edited meanwhile\n"

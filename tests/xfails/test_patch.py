@@ -70,3 +70,11 @@ def test_an_unfinished_test_is_marked_only_if_it_must_be():
 def test_a_mark_from_an_opinfo_counts_but_cannot_be_removed():
     assert edit("no_strategy", "unbacked", marked_elsewhere=["unbacked"]) == {"-no_strategy"}
     assert edit("no_strategy", "", marked_elsewhere=["local"]) is None
+
+
+def test_an_entry_leaves_a_list_under_an_if_but_never_joins_one():
+    source = b'if old:\n    fails |= {\n        xfail("listed"),\n    }\n'
+    lists = read_lists(lambda path: source, MAIN_FILE).lists
+    gates = Gates(lists, {("local", frozenset(lists))})
+    assert smallest_edit("listed", {"t": Wanted("local", xfail=False)}, gates, lists, MAIN_FILE) == set(lists)
+    assert smallest_edit("other", {"t": Wanted("local", xfail=True)}, gates, lists, MAIN_FILE) is None

@@ -13,6 +13,8 @@ from shardbot.runner.host import Host
 from shardbot.trees.changes import read_change
 from shardbot.trees.overlay import Build, lay_out
 from shardbot.xfails import apply_patch, compare_xfails, op_xfails
+from shardbot.xfails.lists import read_lists
+from shardbot.xfails.suite import index_key
 from shardbot_validator.report import Report, Run
 from tests.checkout import Checkout
 from tests.xfails.sample import TEST_FILE, add_replicating_strategy, add_test_file, flip_xfails
@@ -35,11 +37,13 @@ def trees(checkout):
         yield base, head
 
 
-def compare(checkout, *affected, host=None, **options):
+def compare(checkout, *affected, any_op=None, host=None, **options):
     """The working tree against its last commit."""
     with trees(checkout) as (base, head):
         reasons = dict.fromkeys(affected, "edited")
-        return compare_xfails(base, head, reasons, Options(**options), host or Host(jobs=1)).add_to(EMPTY)
+        return compare_xfails(base, head, reasons, Options(**options), host or Host(jobs=1), any_op=any_op).add_to(
+            EMPTY
+        )
 
 
 def edits_in(report):
@@ -49,6 +53,8 @@ def edits_in(report):
 
 def test_flips_are_found_and_the_patched_file_passes(checkout):
     add_test_file(checkout)
+    as_saved_on_windows = (checkout.root / TEST_FILE).read_text().replace("\n", "\r\n").encode("utf-8-sig")
+    (checkout.root / TEST_FILE).write_bytes(as_saved_on_windows)
     checkout.commit()
     flip_xfails(checkout)
     add_replicating_strategy(checkout, "prims.where.default")
@@ -133,13 +139,44 @@ def test_validate_says_whether_each_entry_of_an_op_still_holds(checkout):
 def test_a_file_that_does_not_import_is_not_checked(checkout):
     add_test_file(checkout)
     checkout.edit(TEST_FILE, "import unittest\n", "import absent\n")
-    report = compare(checkout)
+    report = compare(checkout, xfails_block=True)
     assert "No module named 'absent'" in report.xfails_not_checked
+    assert "No module named 'absent'" in report.undecided_because
     assert not report.xfails and report.xfail_patch is None
 
 
+def test_a_class_in_which_every_test_fails_does_not_confirm_its_xfails(checkout):
+    add_test_file(checkout)
+    checkout.edit(TEST_FILE, "        mesh = ", '        raise OSError("no device")\n        mesh = ')
+    checkout.commit()
+    checkout.edit(TEST_FILE, '    skip("empty_like"),\n', '    skip("empty_like"),\n    xfail("neg"),\n')
+    report = compare(checkout, xfails_block=True)
+    assert "TestLocalDTensorOpsCPU does not work here" in report.xfails_not_checked
+    assert "no device" in report.undecided_because and not report.xfails
+
+
+def test_the_index_is_kept_through_edits_that_cannot_change_it(checkout):
+    def same_key():
+        with trees(checkout) as both:
+            return len({index_key(tree, read_lists(tree.read, TEST_FILE)) for tree in both}) == 1
+
+    definitions = "torch/testing/_internal/opinfo/definitions/special.py"
+    source = Build.of(sys.executable).read(definitions).decode()
+    add_test_file(checkout)
+    checkout.write(definitions, source)
+    checkout.commit()
+    flip_xfails(checkout)
+    checkout.edit(TEST_FILE, '    xfail("put"),\n', "    # Fixed.\n")
+    checkout.write(definitions, f"# A remark.\n{source}")
+    assert same_key()
+    checkout.write(definitions, f"{source}op_db.pop()\n")
+    assert not same_key()
+
+
 def test_nothing_is_started_without_a_file_or_where_nothing_can_flip(checkout):
-    assert compare(checkout, "*", host=NO_PROCESSES).xfails_not_checked == f"there is no {TEST_FILE}"
+    assert (
+        compare(checkout, any_op="the core changed", host=NO_PROCESSES).xfails_not_checked == f"there is no {TEST_FILE}"
+    )
     add_test_file(checkout)
     checkout.commit()
     checkout.edit(TEST_FILE, "RANKS = 2", "RANKS = 2  # Enough.")
@@ -154,4 +191,4 @@ def test_a_cancelled_run_stops(checkout):
     host = Host(jobs=1)
     host.cancelled.set()
     with pytest.raises(Cancelled):
-        compare(checkout, "*", host=host)
+        compare(checkout, any_op="the core changed", host=host)

@@ -5,13 +5,15 @@ from shardbot.runner.host import Host
 from shardbot.xfails import XfailOutcome
 from shardbot.xfails.choice import Choice
 from shardbot.xfails.repair import wanted_marks
-from shardbot.xfails.suite import GeneratedTest, Listing, Outcome
 from shardbot.xfails.trials import SAMPLING_BUDGET, TARGETED_BUDGET, Trials
+from shardbot_validator.report import Report, Run
+from shardbot_validator.report.rules import SourceLine
 from shardbot_validator.xfails.failures import describe_failure
+from shardbot_validator.xfails.tasks import GeneratedTest, Listing, Result
 
 
 class Scripted:
-    """A suite whose every test has the given mark, and the given outcome at each attempt."""
+    """A suite whose every test has the given mark, and the given result at each attempt."""
 
     options, host = Options(op_seconds=1), Host(jobs=1)
 
@@ -23,7 +25,7 @@ class Scripted:
 
     def run(self, test, attempt=0):
         status = self.statuses[attempt]
-        return Outcome(
+        return Result(
             status=status.replace("guard", "failed"), guard="u0 < 4" if status == "guard" else None, seconds=1
         )
 
@@ -70,6 +72,26 @@ def test_tests_beyond_the_budget_are_named(targeted, budget):
     assert (outcome.tests_run, outcome.ops_not_run) == (budget + 1, set(names[budget + 1 :]))
 
 
+@pytest.mark.parametrize("flips_block", [True, False])
+@pytest.mark.parametrize(
+    ("script", "count", "targeted", "lost"),
+    [
+        ("xfail failed", 1, True, None),
+        ("xfail passed failed", 1, True, None),
+        ("plain passed", 30, False, None),
+        ("plain passed", 30, True, "19 did not fit"),
+        ("xfail unfinished", 1, False, "1 did not finish"),
+    ],
+)
+def test_lost_tests_leave_the_verdict_undecided_only_where_flips_block(script, count, targeted, lost, flips_block):
+    names = [f"op{number}" for number in range(count)]
+    trials, outcome = Trials(Scripted(script, names), None), XfailOutcome(must_finish=flips_block)
+    trials.run([Choice(name, "why", targeted) for name in names])
+    trials.add_to(outcome)
+    because = outcome.add_to(Report(verdict="pass", run=Run(command="diff"))).undecided_because
+    assert lost in because if lost and flips_block else because is None
+
+
 def raised(source):
     with pytest.raises(Exception) as caught:
         exec(compile(source, "/tree/torch/distributed/tensor/_ops/rule.py", "exec"))
@@ -86,8 +108,8 @@ def test_a_guard_is_found_in_an_exception_that_another_hides(phrase):
             "    raise RuntimeError('Dynamo failed') from None"
         )
     )
-    assert failure["guard"] == "Ne(u0, 4)"
-    assert failure["frame"] == {"path": "torch/distributed/tensor/_ops/rule.py", "line": 2}
+    assert failure.guard == "Ne(u0, 4)"
+    assert failure.frame == SourceLine("torch/distributed/tensor/_ops/rule.py", 2)
 
 
 def test_a_threaded_failure_is_told_by_its_thread_and_not_by_the_wrapper():
@@ -96,5 +118,5 @@ def test_a_threaded_failure_is_told_by_its_thread_and_not_by_the_wrapper():
         f"ValueError: bad {'tensor ' * 9000}\n"
     )
     failure = describe_failure(RuntimeError(f"Thread 0 exited with exception:\n{thread}"))
-    assert failure["error"].startswith("ValueError: bad tensor") and len(failure["error"]) <= 300
-    assert (failure["guard"], failure["frame"]["line"]) == (None, 7)
+    assert failure.error.startswith("ValueError: bad tensor") and len(failure.error) <= 300
+    assert (failure.guard, failure.frame.line) == (None, 7)

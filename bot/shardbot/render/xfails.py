@@ -141,11 +141,20 @@ def _markdown(report: Report, most: int, with_patch: bool) -> str:
         table = "".join(f"\n| {' | '.join(line)} |" for line in cells) if rows else ""
         blocks += [f"#### {title}{table}", *notes]
     if report.xfail_patch and with_patch:
-        how = f"Save as {code('xfails.patch')}, then run {code('git apply xfails.patch')}:"
-        blocks.append(f"{how}\n{fenced(report.xfail_patch, 'diff')}")
+        blocks.append(_patch_to_copy(report.xfail_patch))
     elif report.xfail_patch:
         blocks.append(f"The patch is too long to show here; {code('shardbot diff --fix')} applies it.")
     return "\n\n".join(blocks + wording.caveats())
+
+
+def _patch_to_copy(patch: str) -> str:
+    """A browser copies every line ending as LF, so git must be told to overlook those of a CRLF file."""
+    shown = patch.replace("\r\n", "\n")
+    block = fenced(shown, "diff")
+    if shown not in block:
+        return f"This patch has characters that cannot be copied; {code('shardbot diff --fix')} applies it.\n{block}"
+    command = f"git apply {'' if shown == patch else '--ignore-whitespace '}xfails.patch"
+    return f"Save as {code('xfails.patch')}, then run {code(command)}:\n{block}"
 
 
 def xfail_renderables(report: Report) -> list[RenderableType]:
@@ -159,6 +168,7 @@ def xfail_renderables(report: Report) -> list[RenderableType]:
             table.add_row(*(Text("\n".join(cell)) for cell in row))
         shown += [table, *map(Text, notes)]
     if report.xfail_patch:
-        patch = Syntax(printable(report.xfail_patch).rstrip("\n"), "diff", theme="ansi_dark", word_wrap=True)
+        text = printable(report.xfail_patch.replace("\r\n", "\n")).rstrip("\n")
+        patch = Syntax(text, "diff", theme="ansi_dark", word_wrap=True)
         shown += [Text("`shardbot diff --fix` applies this patch:"), patch]
     return shown + [Text(line, style="yellow") for line in wording.caveats()]

@@ -96,8 +96,8 @@ def _review(pair: Pair, report: Report, options: Options, host: Host) -> Report:
         report = replace(report, unreached_lines=unreached_lines(pair.change, (r.executed for r in done.values())))
     if not options.xfails or options.part[0] != 0:
         return replace(report, xfails_not_checked="they were not asked for")
-    reasons = affected.ops | ({"*": affected.core} if affected.core else {})
-    return compare_xfails(pair.base.tree, pair.head.tree, reasons, options, host).add_to(report)
+    xfails = compare_xfails(pair.base.tree, pair.head.tree, affected.ops, options, host, any_op=affected.core)
+    return xfails.add_to(report)
 
 
 def _diff(opening: AbstractContextManager[Pair], change: Change | None, options: Options, host: Host) -> Report:

@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from shardbot.xfails.lists import Entry, ListedFile, MarkList, full_name
+from shardbot.xfails.lists import Entry, ListedFile, MarkList
+from shardbot_validator.xfails.tasks import full_name
 
 Op = tuple[str, str]
 """An OpInfo's name and variant."""
@@ -35,6 +36,19 @@ class _Source:
         end = self.starts[_last_line(node)] + (node.end_col_offset or 0)
         return _Splice(self.starts[node.lineno] + node.col_offset, end, text.encode())
 
+    def delete(self, statement: ast.stmt) -> _Splice:
+        """With the comment above it, and the blank lines above that."""
+        first = self.heading(statement.lineno)
+        while first > 1 and not self.lines[first - 1].strip():
+            first -= 1
+        return _Splice(self.starts[first], self.starts[_last_line(statement) + 1], b"")
+
+    def heading(self, line: int) -> int:
+        """The first line of the comment above `line`, or `line` itself."""
+        while self.is_comment(line - 1):
+            line -= 1
+        return line
+
     def is_comment(self, line: int) -> bool:
         return self.lines[line].lstrip().startswith(b"#")
 
@@ -49,7 +63,7 @@ class _Source:
         return content.decode()
 
 
-def _last_line(node: ast.expr) -> int:
+def _last_line(node: ast.expr | ast.stmt) -> int:
     return node.end_lineno or node.lineno
 
 
@@ -101,22 +115,15 @@ def _toggle(source: _Source, found: MarkList, ops: Sequence[Op]) -> list[_Splice
         lines = ["{", *(f"    {_xfail_call(op)}," for op in added), "}"]
         return [source.replace(found.node, source.newline.join(lines))]
     if isinstance(found.node, ast.Set) and len(removed) == len(found.node.elts) and not added:
-        return [source.replace(found.node, "set()")]  # Empty braces would be a dict.
+        # Empty braces would be a dict.
+        return [source.delete(found.dispensable) if found.dispensable else source.replace(found.node, "set()")]
     doomed = {line for entry in removed for line in range(entry.node.lineno, _last_line(entry.node) + 1)}
     groups = _groups(source, found)
     for group in groups:
         if all(entry in removed for entry in group):  # Or its comment would describe the next group.
-            doomed.update(range(_heading(source, group[0]), group[0].node.lineno))
+            doomed.update(range(source.heading(group[0].node.lineno), group[0].node.lineno))
     splices = [_Splice(source.starts[line], source.starts[line + 1], b"") for line in doomed]
     return splices + [_insertion(source, groups[0], op) for op in added]
-
-
-def _heading(source: _Source, entry: Entry) -> int:
-    """The first line of the comment above `entry`, or the entry's own."""
-    line = entry.node.lineno
-    while source.is_comment(line - 1):
-        line -= 1
-    return line
 
 
 def _groups(source: _Source, found: MarkList) -> list[list[Entry]]:
@@ -132,7 +139,7 @@ def _groups(source: _Source, found: MarkList) -> list[list[Entry]]:
 def _insertion(source: _Source, group: Sequence[Entry], op: Op) -> _Splice:
     """Under no comment, since a comment states a cause, and where it is least out of alphabetical order."""
     first = group[0].node
-    line = _heading(source, group[0])
+    line = source.heading(group[0].node.lineno)
     if line == first.lineno:
         earlier = [(entry.name, entry.variant) < op for entry in group]
         position = min(range(len(group) + 1), key=lambda at: earlier[:at].count(False) + earlier[at:].count(True))

@@ -7,6 +7,7 @@ from shardbot.options import Options
 from shardbot.runner.host import Host
 from shardbot.trees.overlay import Tree
 from shardbot.xfails.choice import Choice
+from shardbot.xfails.controls import run_controls
 from shardbot.xfails.gates import learn_gates
 from shardbot.xfails.lists import Entry, read_lists
 from shardbot.xfails.outcome import XfailOutcome
@@ -32,9 +33,14 @@ def op_xfails(
             return
         with Suite.open(tree, file, options, host, trusted=False) as suite:
             names = {entry.op for _, entry in asked}
-            tests = suite.listing().tests_of(names)
+            tests = suite.usable_listing().tests_of(names)
+            families = {test.family for test in tests.values() if test.mark == "xfail"}
+            controls = run_controls(suite, families)
+            outcome.add_controls(controls.values())
+            broken = {family for family, control in controls.items() if control.shows_its_class_broken}
+            marked = [name for name, test in tests.items() if test.mark == "xfail" and test.family not in broken]
             trials = Trials(suite, None)
-            trials.run([Choice(name, "it was asked for") for name, test in tests.items() if test.mark == "xfail"])
+            trials.run([Choice(name, "it was asked for") for name in marked])
             trials.add_to(outcome)
             gates = learn_gates(suite, names)
         for found, entry in asked:
@@ -57,5 +63,5 @@ def op_xfails(
 def _holds(trials: Sequence[Trial | None]) -> bool | None:
     if any(trial and trial.flip for trial in trials):
         return False
-    failing = [bool(trial and not trial.unsettled and trial.outcome.status == "failed") for trial in trials]
+    failing = [bool(trial and not trial.unsettled and trial.result.status == "failed") for trial in trials]
     return True if failing and all(failing) else None

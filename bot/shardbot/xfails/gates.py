@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from shardbot.runner.server import TaskFailed
 from shardbot.xfails.editing import Op, with_only
-from shardbot.xfails.lists import MarkList, full_name
-from shardbot.xfails.suite import GeneratedTest, Suite
+from shardbot.xfails.lists import MarkList
+from shardbot.xfails.suite import Suite
 from shardbot_validator.report.xfails import XfailEntry
+from shardbot_validator.xfails.tasks import GeneratedTest, full_name
 
 MOST_PROBES = 60
 

@@ -1,31 +1,29 @@
 """Finds the `xfail(...)` and `skip(...)` lists in source. What a list gates is learned elsewhere, from the tests."""
 
 import ast
+import functools
+import io
 import re
+import tokenize
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Literal
 
 from shardbot.runner.cache import digest
 from shardbot.trees.changes import TESTS
 from shardbot.trees.overlay import Tree
 from shardbot_validator.report.rules import SourceLine
 from shardbot_validator.report.xfails import XfailEntry
+from shardbot_validator.xfails.tasks import Mark, full_name
 
 MAIN_FILE = f"{TESTS}test_dtensor_ops.py"
 _ENTRY_CALL = re.compile(rb"""(?<![\w.@])(xfail|skip)\(\s*["']""")
 
-Mark = Literal["xfail", "skip"]
 Read = Callable[[str], bytes | None]
 
 
 class Unreadable(Exception):
     """A file is not Python."""
-
-
-def full_name(name: str, variant: str) -> str:
-    return f"{name}.{variant}" if variant else name
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,9 @@ class MarkList:
     path: str
     entries: tuple[Entry, ...]
     node: ast.expr
+    under_if: bool = False
+    dispensable: ast.stmt | None = None
+    """The statement that does nothing once this list is empty: `fails |= {...}`, or an `if` that holds only that."""
 
     def xfails_of(self, op: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.op == op and entry.mark == "xfail" and not entry.conditional]
@@ -63,6 +64,7 @@ class ListedFile:
     path: str
     sources: Mapping[str, str]
     """Its own text, and that of each module that it takes a list from."""
+    encodings: Mapping[str, str]
     lists: tuple[MarkList, ...]
     imported: frozenset[str]
     """The paths that its `from` imports may name."""
@@ -77,7 +79,7 @@ def files_with_lists(tree: Tree) -> list[str]:
         if not (PurePosixPath(path).name.startswith("test_") and _ENTRY_CALL.search(content)):
             return False
         try:
-            return any(found.entries for found in _lists_in(_parse(path, content)[1], path))
+            return any(found.entries for found in _lists_in(_parse(path, content).module, path))
         except Unreadable:
             return True
 
@@ -89,30 +91,51 @@ def files_with_lists(tree: Tree) -> list[str]:
 def read_lists(read: Read, path: str) -> ListedFile:
     if (content := read(path)) is None:
         raise Unreadable("it does not exist")
-    source, module = _parse(path, content)
-    sources, modules, lists = {path: source}, [module], list(_lists_in(module, path))
-    imported = _imports(module, path)
+    own = _parse(path, content)
+    parsed, lists = {path: own}, list(_lists_in(own.module, path))
+    imported = _imports(own.module, path)
     for other, names in imported.items():
         content = read(other) or b""
-        if _ENTRY_CALL.search(content) and any(re.search(rf"^{name}\b.*=".encode(), content, re.M) for name in names):
-            source, parsed = _parse(other, content)
-            if found := list(_lists_in(parsed, other)):
-                sources[other] = source
-                modules.append(parsed)
+        # A BOM may stand before the first name. Parsing every imported module would take seconds.
+        assigns = rf"^\ufeff?({'|'.join(names)})\b.*="
+        if _ENTRY_CALL.search(content) and re.search(assigns, content.decode(errors="replace"), re.M):
+            source = _parse(other, content)
+            if found := list(_lists_in(source.module, other)):
+                parsed[other] = source
                 lists += found
     try:
-        syntax = digest([ast.dump(each) for each in modules])
-        harness = digest([ast.dump(node) for node in _harness(module.body, {found.node for found in lists})])
+        syntax = digest([ast.dump(source.module) for source in parsed.values()])
+        harness = digest([ast.dump(node) for node in _harness(own.module.body, {found.node for found in lists})])
     except RecursionError as error:
         raise Unreadable("it is nested too deeply") from error
-    return ListedFile(path, sources, tuple(lists), frozenset(imported), syntax, harness)
+    sources = {name: source.text for name, source in parsed.items()}
+    encodings = {name: source.encoding for name, source in parsed.items()}
+    return ListedFile(path, sources, encodings, tuple(lists), frozenset(imported), syntax, harness)
 
 
-def _parse(path: str, content: bytes) -> tuple[str, ast.Module]:
+@functools.lru_cache(maxsize=8)
+def code_digest(content: bytes | None) -> str | None:
+    """Identifies a file, comments and layout aside. One that is not Python is identified by its bytes."""
     try:
-        source = content.decode()
-        return source, ast.parse(source, path)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return None if content is None else digest(ast.dump(_parse("", content).module))
+    except (Unreadable, RecursionError):
+        return digest(content)
+
+
+@dataclass(frozen=True)
+class _Parsed:
+    text: str
+    """With the file's own line endings, which a patch must keep."""
+    encoding: str
+    module: ast.Module
+
+
+def _parse(path: str, content: bytes) -> _Parsed:
+    try:
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
+        text = content.decode(encoding)
+        return _Parsed(text, encoding, ast.parse(text, path))
+    except (SyntaxError, ValueError, LookupError, RecursionError, MemoryError) as error:
         raise Unreadable(f"{type(error).__name__}: {error}") from error
 
 
@@ -127,13 +150,14 @@ def _imports(module: ast.Module, path: str) -> dict[str, list[str]]:
 
 
 def _lists_in(module: ast.Module, path: str) -> Iterator[MarkList]:
-    pending: list[tuple[ast.AST, str]] = [(module, "")]
+    dispensable = _dispensable_statements(module)
+    pending: list[tuple[ast.AST, str, bool]] = [(module, "", False)]
     while pending:
-        node, name = pending.pop()
+        node, name, under_if = pending.pop()
         if isinstance(node, ast.Set | ast.List | ast.Tuple) and (
             entries := tuple(filter(None, map(_entry, node.elts)))
         ):
-            yield MarkList(name, path, entries, node)
+            yield MarkList(name, path, entries, node, under_if, dispensable.get(node))
             continue
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
@@ -143,7 +167,20 @@ def _lists_in(module: ast.Module, path: str) -> Iterator[MarkList]:
                     yield MarkList(name, path, (), node.value)
         elif isinstance(node, ast.FunctionDef | ast.ClassDef):
             name = node.name
-        pending += [(child, name) for child in reversed(list(ast.iter_child_nodes(node)))]
+        under_if |= isinstance(node, ast.If | ast.IfExp)
+        pending += [(child, name, under_if) for child in reversed(list(ast.iter_child_nodes(node)))]
+
+
+def _dispensable_statements(module: ast.Module) -> dict[ast.expr, ast.stmt]:
+    found: dict[ast.expr, ast.stmt] = {}
+    for statement in module.body:
+        match statement:
+            case (
+                ast.AugAssign(op=ast.BitOr(), value=added)
+                | ast.If(body=[ast.AugAssign(op=ast.BitOr(), value=added)], orelse=[])
+            ):
+                found[added] = statement
+    return found
 
 
 def _entry(node: ast.expr) -> Entry | None:

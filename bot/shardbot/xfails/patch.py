@@ -1,5 +1,6 @@
 """The smallest edit to the lists that makes an op's marks agree with its tests."""
 
+import contextlib
 import difflib
 import io
 import itertools
@@ -50,14 +51,26 @@ def smallest_edit(
         )
 
     sizes = range(1, MOST_LISTS_PER_OP + 1)
-    edits = (frozenset(lists) for size in sizes for lists in itertools.combinations(editable, size))
+    # An entry added under an `if` would hold only where its condition does.
+    usable = [found for found in editable if found in holding or not found.under_if]
+    edits = (frozenset(lists) for size in sizes for lists in itertools.combinations(usable, size))
     return min((edit for edit in edits if not any(want.required for want in unmet(edit))), key=cost, default=None)
 
 
-def unified_diff(path: str, old: str, new: str) -> str:
-    before, after = (io.StringIO(text, newline="\n").readlines() for text in (old, new))
-    lines = difflib.unified_diff(before, after, f"a/{path}", f"b/{path}")
-    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+def unified_diff(path: str, old: bytes, new: bytes) -> str | None:
+    """A report holds text, so the context shrinks to keep clear of a BOM or of lines in another encoding.
+
+    None if even the least context is not UTF-8.
+    """
+    before, after = io.BytesIO(old).readlines(), io.BytesIO(new).readlines()
+    old_name, new_name = f"a/{path}".encode(), f"b/{path}".encode()
+    patches = []
+    for context in (3, 2, 1):
+        lines = difflib.diff_bytes(difflib.unified_diff, before, after, old_name, new_name, n=context)
+        ended = (line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
+        with contextlib.suppress(UnicodeDecodeError):
+            patches.append(b"".join(ended).decode())
+    return min(patches, key=lambda patch: not patch.isascii(), default=None)
 
 
 def apply_patch(repo: Path, patch: str) -> None:

@@ -1,14 +1,15 @@
-"""Turns the outcomes of tests into a patch, and checks it on the tests that the patched file generates."""
+"""Turns the results of tests into a patch, and checks it on the tests that the patched file generates."""
 
 from collections.abc import Collection, Mapping
 
 from shardbot.xfails.editing import Op, editable_lists, with_toggled
 from shardbot.xfails.gates import Gates
-from shardbot.xfails.lists import Mark, MarkList, full_name
+from shardbot.xfails.lists import MarkList
 from shardbot.xfails.outcome import XfailOutcome
-from shardbot.xfails.patch import Wanted, smallest_edit
-from shardbot.xfails.suite import GeneratedTest, Suite
+from shardbot.xfails.patch import Wanted, smallest_edit, unified_diff
+from shardbot.xfails.suite import Suite
 from shardbot.xfails.trials import Trial
+from shardbot_validator.xfails.tasks import GeneratedTest, Mark, full_name
 
 
 def wanted_marks(tests: Mapping[str, GeneratedTest], trials: Mapping[str, Trial]) -> dict[str, Wanted]:
@@ -17,10 +18,10 @@ def wanted_marks(tests: Mapping[str, GeneratedTest], trials: Mapping[str, Trial]
     for name, test in tests.items():
         if (trial := trials.get(name)) is None:
             continue
-        if trial.outcome.status == "unfinished":  # Tests fail early, so one that is still going has no need of a mark.
+        if trial.result.status == "unfinished":  # Tests fail early, so one that is still going has no need of a mark.
             wanted[name] = Wanted(test.family, xfail=False, required=False)
-        elif not (trial.unsettled or trial.outcome.status == "skipped" or (trial.flip and trial.flip.change != "new")):
-            wanted[name] = Wanted(test.family, xfail=trial.outcome.status == "failed")
+        elif not (trial.unsettled or trial.result.status == "skipped" or (trial.flip and trial.flip.change != "new")):
+            wanted[name] = Wanted(test.family, xfail=trial.result.status == "failed")
     return wanted
 
 
@@ -54,7 +55,7 @@ def repair(suite: Suite, gates: Gates, ops: Collection[str], trials: Mapping[str
             del edits[key]
             continue
         into.warnings += [
-            f"The patch also changes the mark of {suite.label(name)}, whose outcome is not known."
+            f"The patch also changes the mark of {suite.label(name)}, whose result is not known."
             for name, test in tests[op].items()
             if marks.get(name) != test.mark and name in trials and trials[name].unsettled
         ]
@@ -64,5 +65,10 @@ def repair(suite: Suite, gates: Gates, ops: Collection[str], trials: Mapping[str
             if found in edits[key] and found.path != file.path
         ]
     for path, text in with_toggled(file, edits).items():
-        if text != file.sources[path] and into.patched.setdefault(path, (file.sources[path], text))[1] != text:
+        if text == file.sources[path]:
+            continue
+        patch = unified_diff(path, file.sources[path].encode(file.encodings[path]), text.encode(file.encodings[path]))
+        if patch is None:
+            into.warnings.append(f"No patch for {path}: the lines around the edits are not UTF-8.")
+        elif into.patches.setdefault(path, patch) != patch:
             into.warnings.append(f"The patch leaves out the edits to {path} that {file.path} needs: they conflict.")

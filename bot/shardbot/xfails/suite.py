@@ -1,164 +1,139 @@
 """One test file in one tree, and the validator's replies about it."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeVar
-
-from pydantic import BaseModel, RootModel, ValidationError
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any, TypeVar
 
 from shardbot.errors import Cancelled
 from shardbot.options import Options
 from shardbot.runner.cache import Cache, digest
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
-from shardbot.runner.server import Server, TaskFailed, start_server
+from shardbot.runner.server import Server, ServerEnded, TaskFailed, parse, reply_type, start_server
 from shardbot.trees.changes import DTENSOR, TESTS
 from shardbot.trees.overlay import Tree
-from shardbot.xfails.lists import MAIN_FILE, ListedFile, Mark, full_name
-from shardbot_validator.report.rules import SourceLine
+from shardbot.xfails.lists import MAIN_FILE, ListedFile, code_digest
+from shardbot_validator.tasks import Task
+from shardbot_validator.xfails.tasks import Index, Listing, LoadTests, Mark, ReadMarks, RecordIndex, Result, RunTest
 
 LOAD_SECONDS = 180
-OPINFOS_PER_TASK = 100
+OPINFOS_PER_TASK = 50
+INDEX_SECONDS_PER_TASK = 120
+MOST_UNRECORDED_PER_TASK = 5
+"""When more OpInfos than this cannot be recorded, the fault is not theirs."""
 
-Mode = Literal["eager", "compiled", "backward"]
-Reply = TypeVar("Reply", bound=BaseModel)
-
-
-class GeneratedTest(BaseModel):
-    family: str
-    """Shared by the tests that one method generates, which differ only in their OpInfo."""
-    mark: Mark | None = None
-    name: str = ""
-    variant: str = ""
-
-    @property
-    def op(self) -> str:
-        """Empty for a test that takes no OpInfo."""
-        return full_name(self.name, self.variant)
-
-
-class Listing(BaseModel):
-    tests: dict[str, GeneratedTest]
-    opinfos: set[str] = set()
-    ops_with_strategy: set[str] = set()
-
-    def tests_of(self, ops: Iterable[str]) -> dict[str, GeneratedTest]:
-        wanted = set(ops) - {""}
-        return {name: test for name, test in self.tests.items() if test.op in wanted}
-
-
-class Outcome(BaseModel):
-    """What a test's body did, whatever its mark."""
-
-    status: Literal["passed", "failed", "skipped", "unfinished"]
-    error: str | None = None
-    guard: str | None = None
-    frame: SourceLine | None = None
-    seconds: float = 0
-    reached: dict[Mode, list[str]] = {}
-
-
-class OpInfoCalls(BaseModel):
-    calls: dict[Mode, list[str]]
-    sample_count: int = 1
-    sample_digest: str = ""
-
-
-class Index(BaseModel):
-    opinfos: dict[str, OpInfoCalls] = {}
-    decompositions: dict[str, set[str]] = {}
+Reply = TypeVar("Reply")
 
 
 class Suite:
     """Imports the file only when the cache lacks an answer. Only a `trusted` tree's answers are cached."""
 
-    def __init__(self, engine: Server, file: ListedFile, options: Options, host: Host, *, trusted: bool) -> None:
+    def __init__(self, server: Server, file: ListedFile, options: Options, host: Host, *, trusted: bool) -> None:
         self.file, self.options, self.host = file, options, host
-        self._engine, self._trusted = engine, trusted
-        self._where: dict[str, Any] = {"root": str(engine.tree.root), "path": file.path}
+        self._server, self._trusted = server, trusted
         self._cache = Cache(host.cache)
-        self._key = (file.path, engine.tree.key("torch/", TESTS))
-        # The index is recorded on plain tensors, so neither DTensor nor the lists can change it.
-        self.index_key = digest(file.harness, engine.tree.key("torch/", without=(DTENSOR, *file.sources)))
+        self._key = (file.path, server.tree.key("torch/", TESTS))
+        self._load_task = LoadTests(root=str(server.tree.root), path=file.path)
         self._loading = threading.Lock()
-        self._loaded: Any = None
+        self._loaded: Listing | TaskFailed | None = None
         self._listing: Listing | None = None
 
     @classmethod
     @contextlib.contextmanager
     def open(cls, tree: Tree, file: ListedFile, options: Options, host: Host, *, trusted: bool) -> Iterator["Suite"]:
-        with start_server(tree, host) as engine:
-            yield cls(engine, file, options, host, trusted=trusted)
+        with start_server(tree, host) as server:
+            yield cls(server, file, options, host, trusted=trusted)
 
     def label(self, test: str) -> str:
         return test if self.file.path == MAIN_FILE else f"{self.file.path}::{test}"
 
+    @functools.cached_property
+    def index_key(self) -> str:
+        return index_key(self._server.tree, self.file)
+
     def listing(self) -> Listing:
+        """Raises TaskFailed unless the file, or its own failure to import, could be listed."""
         if self._listing is None:
-            self._listing = self._cached(Listing, ("listing", self._key), self._load)
+            kept = self._cache.get(("listing", self._key))
+            self._listing = self._load() if kept is None else parse(Listing, kept)
+            if kept is None and self._trusted and not self._listing.import_error:
+                self._cache.put(("listing", self._key), asdict(self._listing))
         return self._listing
 
-    def run(self, test: str, attempt: int = 0) -> Outcome:
-        def run_test() -> Any:
-            return self._call("running:run_test", name=test)
+    def usable_listing(self) -> Listing:
+        """Raises TaskFailed unless the file imports, and its marks can be seen on its tests."""
+        listing = self.listing()
+        if listing.import_error or not listing.tests:
+            raise TaskFailed(listing.import_error or "it defines no tests")
+        listed = {entry.op for found in self.file.lists for entry in found.entries} & set(listing.opinfos)
+        if self.file.path == MAIN_FILE and listed and not any(test.mark for test in listing.tests_of(listed).values()):
+            raise TaskFailed("shardbot needs updating: it cannot see the entries' marks on the generated tests")
+        return listing
 
+    def run(self, test: str, attempt: int = 0, *, traced: bool = False) -> Result:
+        key = ("result", self._key, test, attempt, traced)
         try:
-            return self._cached(Outcome, ("outcome", self._key, test, attempt), run_test)
+            return self._cached(RunTest(name=test, traced=traced), key, self.options.op_seconds)
         except TaskFailed as error:
             seconds = self.options.op_seconds if str(error).startswith("timed out") else 0
-            return Outcome(status="unfinished", error=str(error), seconds=seconds)
+            return Result(status="unfinished", error=str(error), seconds=seconds)
 
     def marks_with(self, sources: Mapping[str, str], ops: Iterable[str]) -> dict[str, Mark | None]:
         """The marks on the tests of `ops`, had the lists been written as in `sources`."""
-        reply = self._call("loading:marks_with", LOAD_SECONDS, sources=sources, ops=sorted(ops), **self._where)
-        return _validated(RootModel[dict[str, Mark | None]], reply).root
+        task = ReadMarks(root=self._load_task.root, path=self.file.path, sources=dict(sources), ops=sorted(ops))
+        return self._run(task, LOAD_SECONDS)
 
     def index(self) -> Index:
         """What each OpInfo calls. One that crashes or hangs is left out."""
         one_test_each = {test.op: name for name, test in sorted(self.listing().tests.items()) if test.op}
         tests = [one_test_each[op] for op in sorted(one_test_each)]
         batches = [tests[start : start + OPINFOS_PER_TASK] for start in range(0, len(tests), OPINFOS_PER_TASK)]
-        index = Index()
+        opinfos, decompositions = {}, defaultdict[str, set[str]](set)
         for _, parts in each_done(self._record, batches, "Indexing OpInfo tests", self.host):
             for part in parts:
-                index.opinfos |= part.opinfos
+                opinfos.update(part.opinfos)
                 for op, inner in part.decompositions.items():
-                    index.decompositions.setdefault(op, set()).update(inner)
-        return index
+                    decompositions[op].update(inner)
+        return Index(opinfos=opinfos, decompositions={op: sorted(inner) for op, inner in decompositions.items()})
 
-    def _record(self, tests: Sequence[str]) -> list[Index]:
-        def record() -> Any:
-            return self._call("reach:record", max(10, len(tests)), tests=tests)
+    def _record(self, batch: list[str]) -> list[Index]:
+        parts, unrecorded, pending = [], 0, [batch]
+        while pending:
+            tests = pending.pop()
+            try:
+                parts.append(self._cached(RecordIndex(tests), ("index", self.index_key, tests), INDEX_SECONDS_PER_TASK))
+            except TaskFailed as error:
+                half = len(tests) // 2
+                pending += [tests[:half], tests[half:]] if half else []
+                unrecorded += not half
+                if isinstance(error, ServerEnded) or unrecorded > MOST_UNRECORDED_PER_TASK:
+                    raise
+        return parts
 
-        try:
-            return [self._cached(Index, ("index", self.index_key, tests), record)]
-        except TaskFailed:
-            half = len(tests) // 2
-            return self._record(tests[:half]) + self._record(tests[half:]) if half else []
-
-    def _cached(self, model: type[Reply], key: object, compute: Callable[[], Any]) -> Reply:
+    def _cached(self, task: Task[Reply], key: object, cpu_seconds: int) -> Reply:
         if (kept := self._cache.get(key)) is not None:
-            return _validated(model, kept)
-        validated = _validated(model, reply := compute())
+            return parse(reply_type(task), kept)
+        reply: Any = self._run(task, cpu_seconds)
         if self._trusted:
-            self._cache.put(key, reply)
-        return validated
+            self._cache.put(key, asdict(reply))
+        return reply  # type: ignore[no-any-return]
 
-    def _call(self, task: str, cpu_seconds: int | None = None, **arguments: Any) -> Any:
+    def _run(self, task: Task[Reply], cpu_seconds: int) -> Reply:
         if self.host.cancelled.is_set():
             raise Cancelled
-        self._load()
-        limits = {"cpu_seconds": cpu_seconds or self.options.op_seconds, "memory_mib": self.options.op_memory_mib}
-        return self._engine.call(f"xfails.{task}", fork=True, **limits, **arguments)
+        if error := self._load().import_error:
+            raise TaskFailed(error)
+        return self._server.run(task, cpu_seconds=cpu_seconds, memory_mib=self.options.op_memory_mib)
 
-    def _load(self) -> Any:
+    def _load(self) -> Listing:
         with self._loading:
             if self._loaded is None:
                 try:
-                    self._loaded = self._engine.call(
-                        "xfails.loading:load", fork=False, cpu_seconds=LOAD_SECONDS, **self._where
-                    )
+                    self._loaded = self._server.run(self._load_task, cpu_seconds=LOAD_SECONDS)
                 except TaskFailed as error:
                     self._loaded = error
         if isinstance(self._loaded, TaskFailed):
@@ -166,8 +141,13 @@ class Suite:
         return self._loaded
 
 
-def _validated(model: type[Reply], reply: Any) -> Reply:
-    try:
-        return model.model_validate(reply)
-    except ValidationError as error:
-        raise TaskFailed("the validator's reply was malformed") from error
+def index_key(tree: Tree, file: ListedFile) -> str:
+    """The index is recorded on plain tensors, so DTensor, the lists and comments cannot change it."""
+    edited = {
+        path: code
+        for path, content in tree.files.items()
+        if path.startswith("torch/") or path in file.imported
+        if not path.startswith(DTENSOR) and path not in file.sources
+        if (code := code_digest(content)) != code_digest(tree.build.read(path))
+    }
+    return digest(tree.build.key, file.harness, edited)

@@ -2,7 +2,9 @@
 
 import re
 import traceback
-from typing import Any
+
+from shardbot_validator.report.rules import SourceLine
+from shardbot_validator.xfails.tasks import Result
 
 MAX_CHARACTERS = 300
 _TRACEBACK = "Traceback (most recent call last):\n"
@@ -14,7 +16,7 @@ _GUARD = re.compile(
 _NO_STRATEGY = re.compile(r"Operator \S+ does not have a sharding strategy registered")
 
 
-def describe_failure(error: BaseException) -> dict[str, Any]:
+def describe_failure(error: BaseException) -> Result:
     """Works on text, since a threaded test raises its threads' tracebacks as one message."""
     text = "".join("".join(traceback.format_exception(link, chain=False)) for link in _root_first(error))
     tracebacks = text.split(_TRACEBACK)[1:] or [text]
@@ -28,11 +30,12 @@ def describe_failure(error: BaseException) -> dict[str, Any]:
         if missing
         else next((line for line in origin.splitlines() if line[:1].strip()), type(error).__name__)
     )
-    return {
-        "error": message[:MAX_CHARACTERS],
-        "guard": guard and guard[1][:MAX_CHARACTERS],
-        "frame": {"path": frames[-1][0], "line": int(frames[-1][1])} if frames else None,
-    }
+    return Result(
+        status="failed",
+        error=message[:MAX_CHARACTERS],
+        guard=guard[1][:MAX_CHARACTERS] if guard else None,
+        frame=SourceLine(frames[-1][0], int(frames[-1][1])) if frames else None,
+    )
 
 
 def _root_first(error: BaseException) -> list[BaseException]:

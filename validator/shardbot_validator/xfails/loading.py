@@ -1,6 +1,5 @@
 """Imports a test file and reads the marks off the tests that it generates."""
 
-import inspect
 import sys
 import types
 import unittest
@@ -10,67 +9,67 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
-from torch.testing._internal import common_methods_invocations as opinfos
-from torch.testing._internal.opinfo.core import OpInfo
+
+from shardbot_validator.internals import xfails as internals
+from shardbot_validator.xfails.tasks import GeneratedTest, Listing, Mark
+
+_MARK_FLAGS: dict[Mark, str] = {"skip": "__unittest_skip__", "xfail": "__unittest_expecting_failure__"}
 
 
 @dataclass(frozen=True)
-class GeneratedTest:
+class LoadedTest:
     case: type[unittest.TestCase]
     method: str
 
     @property
     def parameters(self) -> Mapping[str, Any]:
-        """What `@ops` bound. A test's name cannot be parsed back into its op and variant."""
-        bound = inspect.signature(getattr(self.case, self.method), follow_wrapped=False).parameters.get("param_kwargs")
-        return bound.default if bound else {}
+        return internals.bound_parameters(getattr(self.case, self.method))
 
     @property
-    def mark(self) -> str | None:
+    def mark(self) -> Mark | None:
         owners = (self.case, getattr(self.case, self.method))
-        for mark, flag in (("skip", "__unittest_skip__"), ("xfail", "__unittest_expecting_failure__")):
-            if any(getattr(owner, flag, False) for owner in owners):
-                return mark
-        return None
+        marks = (mark for mark, flag in _MARK_FLAGS.items() if any(getattr(owner, flag, False) for owner in owners))
+        return next(marks, None)
 
 
-tests: dict[str, GeneratedTest] = {}
+tests: dict[str, LoadedTest] = {}
 """The loaded file's tests, by `Class::method`. Forked tasks inherit them."""
-_decorators_before_loading = [(op, op.decorators) for op in opinfos.op_db]
+_decorators_before_loading: list[tuple[Any, Any]] = []
 
 
-def load(root: str, path: str) -> dict[str, Any]:
+def load(root: str, path: str) -> Listing:
     """Import the test file into the server, and list its tests."""
+    _decorators_before_loading.extend((op, op.decorators) for op in internals.op_db())
     file = Path(root, path)
     sys.path.insert(0, str(file.parent))
-    tests.update(_tests_of(_execute(file.stem, file, file.read_text())))
+    source = file.read_bytes()
+    try:
+        module = _execute(file.stem, file, source)
+    except Exception as error:
+        return Listing(import_error=f"{type(error).__name__}: {error}".replace(f"{root}/", ""))
+    tests.update(_tests_of(module))
     _warm_up()
-    dispatcher = DTensor._op_dispatcher
-    propagator = dispatcher.sharding_propagator
-    registries = (
-        propagator.op_strategy_funcs,
-        getattr(propagator, "op_single_dim_strategy_funcs", {}),
-        dispatcher._custom_op_handlers,
+    try:
+        with_strategy, warnings = internals.ops_with_strategy(), []
+    except internals.Moved as moved:  # They only narrow the choice of tests.
+        with_strategy, warnings = set(), [f"{moved}, so more tests were chosen than needed."]
+    return Listing(
+        tests={name: _describe(test) for name, test in tests.items()},
+        opinfos=sorted(op.full_name for op in internals.op_db()),
+        ops_with_strategy=sorted(with_strategy),
+        warnings=warnings,
     )
-    return {
-        "tests": {name: _describe(test) for name, test in tests.items()},
-        "opinfos": sorted(op.full_name for op in opinfos.op_db),
-        "ops_with_strategy": sorted({str(op) for registry in registries for op in registry}),
-    }
 
 
 def _warm_up() -> None:
     """Pay once for what `torch.compile` imports on first use: over a second in each test otherwise."""
     torch.compile(lambda x: x.sin(), backend="aot_eager", fullgraph=True, dynamic=True)(torch.ones(4))
-    torch._dynamo.reset()
+    torch.compiler.reset()
 
 
-def marks_with(root: str, path: str, sources: Mapping[str, str], ops: Sequence[str]) -> dict[str, str | None]:
-    """The marks on the tests of `ops` if the test file, and the modules that it takes lists from, held `sources`."""
-
-    def marks(op_db: list[Any]) -> dict[str, str | None]:
-        opinfos.op_db[:] = op_db
+def marks_with(root: str, path: str, sources: Mapping[str, str], ops: Sequence[str]) -> dict[str, Mark | None]:
+    def marks(op_db: list[Any]) -> dict[str, Mark | None]:
+        internals.op_db()[:] = op_db
         for op, decorators in _decorators_before_loading:  # An older `skipOps` adds its marks to `op_db` itself.
             op.decorators = decorators
         for other in sources.keys() - {path}:
@@ -85,24 +84,29 @@ def marks_with(root: str, path: str, sources: Mapping[str, str], ops: Sequence[s
         return marks(every_op)
 
 
-def _execute(name: str, file: Path, source: str) -> types.ModuleType:
+def _execute(name: str, file: Path, source: str | bytes) -> types.ModuleType:
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__, module.__package__ = str(file), name.rpartition(".")[0]
     exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     return module
 
 
-def _tests_of(module: types.ModuleType) -> Iterator[tuple[str, GeneratedTest]]:
+def _tests_of(module: types.ModuleType) -> Iterator[tuple[str, LoadedTest]]:
     for name, case in list(vars(module).items()):
         if isinstance(case, type) and issubclass(case, unittest.TestCase) and getattr(case, "__test__", True):
             for method in unittest.defaultTestLoader.getTestCaseNames(case):
-                yield f"{name}::{method}", GeneratedTest(case, method)
+                yield f"{name}::{method}", LoadedTest(case, method)
 
 
-def _describe(test: GeneratedTest) -> dict[str, Any]:
+def _describe(test: LoadedTest) -> GeneratedTest:
     others = dict(test.parameters)
     op = others.pop("op", None)
-    if not isinstance(op, OpInfo):
-        return {"family": test.case.__name__, "mark": test.mark}
-    family = f"{test.case.__name__}::{getattr(test.case, test.method).__name__} {others}"
-    return {"family": family, "mark": test.mark, "name": op.name, "variant": op.variant_test_name}
+    if op is None or not internals.is_opinfo(op):
+        return GeneratedTest(family=test.case.__name__, mark=test.mark)
+    return GeneratedTest(
+        family=f"{test.case.__name__}::{getattr(test.case, test.method).__name__} {others}",
+        mark=test.mark,
+        name=op.name,
+        variant=op.variant_test_name,
+        simple=internals.is_elementwise(op) and op.supports_autograd,
+    )

@@ -1,119 +1,124 @@
 """Records which ops each OpInfo would send to DTensor.
 
 It runs plain tensors, and expands every decomposition whether or not DTensor would use it. The result therefore
-holds for any DTensor, and one recording serves every base with the same OpInfos.
+holds for any DTensor, and one recording serves every base with the same OpInfos. No sample or call stands in for
+another: a decomposition may branch on any size or argument, as that of `isin` does on the number of elements.
 """
 
 import contextlib
 import hashlib
-import itertools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, get_args
 
 import torch
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.functional_tensor import dispatch_functionalize
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardbot_validator.internals import xfails as internals
 from shardbot_validator.xfails import loading
-
-MAX_SAMPLES = 100
-EXPANSIONS_PER_OP = 4
+from shardbot_validator.xfails.tasks import Index, Mode, OpInfoCalls
 
 
 def _signature(value: object) -> str:
     if isinstance(value, torch.Tensor):
-        return f"{value.dtype}{list(value.shape)}"
-    return repr(value) if isinstance(value, int | float | str | torch.dtype | None) else type(value).__name__
+        return f"{value.dtype}{'nested' if value.is_nested else list(value.shape)}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_signature, value))}]"
+    if isinstance(value, dict):
+        return _signature(list(value.items()))
+    # Any other `repr` may hold an address, and so differ between runs.
+    plain = int | float | complex | str | torch.dtype | torch.memory_format | None
+    return repr(value) if isinstance(value, plain) else type(value).__name__
 
 
-def _kind(value: object) -> object:
-    """As much of an argument as a decomposition is likely to branch on."""
-    if isinstance(value, torch.Tensor):
-        return value.dtype, value.ndim == 0, value.numel() == 0
-    return _signature(value) if not isinstance(value, int | float) or value in (0, 1, 2) else type(value)
-
-
-class _Decompositions:
+class _Recorder:
     def __init__(self) -> None:
-        self.parts: defaultdict[str, set[str]] = defaultdict(set)
-        self.expansions: Counter[object] = Counter()
-        self._seen: set[object] = set()
+        self.decompositions: defaultdict[str, set[str]] = defaultdict(set)
+        self._expanded: set[tuple[str, str]] = set()
+        self._decomposition_of = internals.decomposition_finder()
+        self._intercepting = internals.interceptor()
+        self._pytree = internals.pytree()
 
-    def expand(self, op: Any, args: Any, kwargs: Any) -> None:
-        """Trace `op`'s decomposition on meta tensors, as DTensor does, once for each kind of call."""
-        decompose = decomposition_table.get(op) or (op.decompose if op._can_decompose() else None)
-        if decompose is None or self.expansions[op] >= EXPANSIONS_PER_OP:
+    def record(self, function: Callable[..., Any], args: Any, kwargs: Any, into: dict[Mode, set[str]]) -> None:
+        result = self._run(into["eager"], function, args, kwargs)
+        outputs = [x for x in self._pytree.tree_leaves(result) if getattr(x, "requires_grad", False)]
+        self._run(into["backward"], _backward, (outputs,), {})
+        args, kwargs = self._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+        for compiled in internals.as_compiled(function):
+            self._run(into["compiled"], compiled, args, kwargs)
+
+    def _run(self, calls: set[str], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Where `function` raises, a test would stop too. An error of our own inside it is raised afterwards."""
+        own_errors: list[Exception] = []
+
+        def dispatch(op: Any, args: Any, kwargs: Any) -> Any:
+            calls.add(str(op))
+            try:  # Here, below autograd, a decomposition calls the same ops as it does inside DTensor.
+                self._expand(op, args, kwargs)
+            except Exception as error:
+                own_errors.append(error)
+            return op(*args, **kwargs)
+
+        result = None
+        with self._intercepting(dispatch), contextlib.suppress(Exception):
+            result = function(*args, **kwargs)
+        if own_errors:
+            raise own_errors[0]
+        return result
+
+    def _expand(self, op: Any, args: Any, kwargs: Any) -> None:
+        """Trace `op`'s decomposition on meta tensors, as DTensor does."""
+        decompose = self._decomposition_of(op)
+        if decompose is None or (call := (str(op), _signature((args, kwargs)))) in self._expanded:
             return
-        leaves = pytree.tree_leaves((args, kwargs))
-        kind = (op, *map(_kind, leaves))
-        if kind in self._seen:
-            return
-        self._seen.add(kind)
-        self.expansions[op] += 1
-        with contextlib.suppress(Exception):
-            args, kwargs = pytree.tree_map_only(
-                torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs)
-            )
-            with _Recorder(self.parts[str(op)], self):
-                decompose(*args, **kwargs)
+        self._expanded.add(call)
+        args, kwargs = self._pytree.tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+        self._run(self.decompositions[str(op)], decompose, args, kwargs)
 
 
-class _Recorder(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, calls: set[str], decompositions: _Decompositions) -> None:
-        super().__init__()
-        self._calls, self._decompositions = calls, decompositions
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._calls.add(str(func))
-        self._decompositions.expand(func, args, kwargs or {})
-        return func(*args, **kwargs or {})
+def _no_calls() -> dict[Mode, set[str]]:
+    return {mode: set() for mode in get_args(Mode)}
 
 
-def record(tests: Sequence[str]) -> dict[str, Any]:
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(() if tensor.is_nested else tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _backward(outputs: Sequence[torch.Tensor]) -> None:
+    torch.autograd.backward(outputs, [torch.ones(output.shape, dtype=output.dtype) for output in outputs])
+
+
+def record(tests: Sequence[str]) -> Index:
     """The reach of these tests' OpInfos, and the ops in each decomposition that was met."""
-    decompositions = _Decompositions()
-    opinfos = {}
+    _prove_recording()
+    recorder, opinfos = _Recorder(), {}
     for name in tests:
         parameters = loading.tests[name].parameters
-        decompositions.expansions.clear()
-        opinfos[parameters["op"].full_name] = _record(
-            parameters["op"], parameters.get("dtype") or torch.float32, decompositions
+        calls = _no_calls()
+        samples = hashlib.sha256()
+        for sample in _samples(parameters["op"], parameters.get("dtype") or torch.float32):
+            args = (sample.input, *sample.args)
+            samples.update(_signature((args, sample.kwargs)).encode())
+            recorder.record(parameters["op"].op, args, sample.kwargs, calls)
+        opinfos[parameters["op"].full_name] = OpInfoCalls(
+            calls={mode: sorted(ops) for mode, ops in calls.items()}, sample_digest=samples.hexdigest()[:16]
         )
-    return {"opinfos": opinfos, "decompositions": {op: sorted(parts) for op, parts in decompositions.parts.items()}}
+    return Index(opinfos=opinfos, decompositions={op: sorted(ops) for op, ops in recorder.decompositions.items()})
 
 
-def _record(op: Any, dtype: Any, decompositions: _Decompositions) -> dict[str, Any]:
-    def calls_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> frozenset[str]:
-        calls: set[str] = set()
-        with contextlib.suppress(Exception), _Recorder(calls, decompositions):
-            function(*args, **kwargs)
-        return frozenset(calls)
-
-    paths: set[frozenset[str]] = set()
-    compiled: set[str] = set()
-    backward: set[str] = set()
-    samples: list[object] = []
+def _samples(opinfo: Any, dtype: Any) -> Iterator[Any]:
     torch.manual_seed(0)
+    samples = opinfo.sample_inputs("cpu", dtype, requires_grad=True)
     with contextlib.suppress(Exception):  # The file's sample sizes break some generators part of the way through.
-        for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=True), MAX_SAMPLES):
-            args, kwargs = (sample.input, *sample.args), sample.kwargs
-            samples.append([*map(_signature, pytree.tree_leaves((args, kwargs))), *kwargs])
-            if (path := calls_of(op.op, *args, **kwargs)) in paths:
-                continue
-            paths.add(path)
-            with contextlib.suppress(Exception):
-                outputs = [x for x in pytree.tree_leaves(op.op(*args, **kwargs)) if getattr(x, "requires_grad", False)]
-                backward |= calls_of(torch.autograd.backward, outputs, [torch.ones_like(x) for x in outputs])
-            args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
-            with enable_python_dispatcher():  # As Dynamo runs an op; AOTAutograd then functionalizes it.
-                compiled |= calls_of(op.op, *args, **kwargs) | calls_of(dispatch_functionalize(op.op), *args, **kwargs)
-    calls = {"eager": set().union(*paths), "compiled": compiled, "backward": backward}
-    return {
-        "calls": {mode: sorted(ops) for mode, ops in calls.items()},
-        "sample_count": len(samples),
-        "sample_digest": hashlib.sha256(repr(samples).encode()).hexdigest()[:16],
-    }
+        yield from samples
+
+
+def _prove_recording() -> None:
+    """An index that is empty by our fault would choose no test, and read as "no flips"."""
+    recorder = _Recorder()
+    calls = _no_calls()
+    recorder.record(torch.sin, (torch.ones(2, requires_grad=True),), {}, calls)
+    for mode, ops in calls.items():
+        if ("aten.cos.default" if mode == "backward" else "aten.sin.default") not in ops:
+            raise internals.Moved(f"the way to record {mode} calls")
+    if not any(recorder.decompositions.values()):
+        raise internals.Moved("the way to trace a decomposition")

@@ -2,32 +2,35 @@
 
 import time
 import unittest
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch.distributed.tensor._sharding_prop import ShardingPropagator
-
+from shardbot_validator.internals import xfails as internals
 from shardbot_validator.xfails import loading
 from shardbot_validator.xfails.failures import describe_failure
+from shardbot_validator.xfails.tasks import Mode, Result
 
 
-class _Result(unittest.TestResult):
-    """What the test's body did, whatever its mark."""
-
+class _Listener(unittest.TestResult):
     def __init__(self, expected_to_fail: bool) -> None:
         super().__init__()
         self._expected_to_fail = expected_to_fail
-        self.outcome: dict[str, Any] = {"status": "passed"}
+        self.result = Result(status="unfinished", error="it reported no result")
+
+    def addSuccess(self, test: unittest.TestCase) -> None:
+        self.result = Result(status="passed")
+
+    addUnexpectedSuccess = addSuccess
 
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
-        self.outcome = {"status": "skipped"}
+        self.result = Result(status="skipped")
 
     def addExpectedFailure(self, test: unittest.TestCase, err: Any) -> None:
-        self.outcome = {"status": "failed", **describe_failure(err[1])}
+        self.result = describe_failure(err[1])
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
         # Under an xfail only set-up and tear-down get here, and their failure says nothing of the op.
-        self.outcome = {"status": "unfinished" if self._expected_to_fail else "failed", **describe_failure(err[1])}
+        self.result = replace(describe_failure(err[1]), status="unfinished" if self._expected_to_fail else "failed")
 
     addFailure = addError
 
@@ -36,25 +39,22 @@ class _Result(unittest.TestResult):
             self.addError(test, err)
 
 
-def run_test(name: str) -> dict[str, Any]:
+def run_test(name: str, traced: bool) -> Result:
+    """Only a `traced` test has any code of ours inside it."""
     test = loading.tests[name]
-    reached = _trace_propagation()
-    result = _Result(expected_to_fail=test.mark == "xfail")
-    unittest.TestSuite([test.case(test.method)]).run(result)
-    return result.outcome | {"seconds": time.process_time(), "reached": reached}
+    reached: dict[Mode, list[str]] = {}
+    warnings = []
 
+    def note(op: str, compiling: bool, in_backward: bool) -> None:
+        ops = reached.setdefault("compiled" if compiling else "backward" if in_backward else "eager", [])
+        if op not in ops:
+            ops.append(op)
 
-def _trace_propagation() -> dict[str, list[str]]:
-    """From now on, collects each op whose sharding is propagated, by the mode that it runs in."""
-    reached: dict[str, list[str]] = {}
-    if propagate := getattr(ShardingPropagator, "_propagate_tensor_meta_non_cached", None):
-
-        def traced(self: Any, op_schema: Any) -> Any:
-            compiling = torch._guards.TracingContext.try_get() is not None
-            mode = "compiled" if compiling else "backward" if torch._C._current_graph_task_id() >= 0 else "eager"
-            if (op := str(op_schema.op)) not in reached.setdefault(mode, []):
-                reached[mode].append(op)
-            return propagate(self, op_schema)
-
-        ShardingPropagator._propagate_tensor_meta_non_cached = traced
-    return reached
+    if traced:
+        try:
+            internals.watch_propagation(note)
+        except internals.Moved as moved:  # A trace only narrows the choice of tests.
+            warnings.append(f"{moved}, so more tests were chosen than needed.")
+    listener = _Listener(expected_to_fail=test.mark == "xfail")
+    unittest.TestSuite([test.case(test.method)]).run(listener)
+    return replace(listener.result, seconds=time.process_time(), reached=reached, warnings=warnings)
