@@ -20,7 +20,7 @@ def test_a_command_on_a_wrong_rule_goes_through_the_sandbox_to_a_failing_check(t
         Run(tmp_path, github=github, settings="mode = 'blocking'\ndevice = 'cpu'", shell=True).all()
         reply = github.comments_on(number)[-1]["body"]
     assert "Blocked" in reply
-    assert "Smallest case found: `aten.amin.default(" in reply
+    assert "| `aten.amin.default(" in reply
     assert [check["conclusion"] for check in github.checks_on(head)] == ["failure"]
 
 
@@ -42,7 +42,7 @@ def test_the_audit_compares_the_newest_nightly_with_the_one_before(tmp_path):
         for day in (2, 3):  # The oldest is no working torch, so the audit would not pass on it.
             index.publish(f"2.14.0.dev2026010{day}", "a" * 40, runs=True)
         run = audit(0)
-    assert "No new incorrect sharding rules" in (run.folder / "audit/summary").read_text()
+    assert "No new incorrect results" in (run.folder / "audit/summary").read_text()
     assert "aten.neg.default" in (run.artifact / "report.html").read_text()
 
 

@@ -5,6 +5,7 @@ import pytest
 from rich.console import Console
 
 from shardbot.render.terminal import print_report
+from tests.render import reports
 from tests.render.reports import finding, op, report, report_saying
 
 
@@ -16,7 +17,15 @@ def printed(given, **options):
 
 def test_the_table_has_the_columns_and_the_total_of_pytorchs_validator():
     name = "aten._scaled_dot_product_efficient_attention_backward.default"
-    output = printed(report(ops=[op(missing=2), op(name, correct=5), op("aten.mm.out", not_checked="needs CUDA")]))
+    output = printed(
+        report(
+            ops=[
+                op(incorrect=1, missing=2),
+                op(name, correct=5, incorrect=1),
+                op("aten.mm.out", not_checked="needs CUDA"),
+            ]
+        )
+    )
     assert re.search(r"^Op +Correct +Incorrect +Missing +Time", output, re.MULTILINE)
     assert re.search(rf"^{name} +5 \(−7\) +1 \(\+1\) +0 ", output, re.MULTILINE)
     assert re.search(r"^aten.mm.out +- +- +- ", output, re.MULTILINE)
@@ -26,8 +35,8 @@ def test_the_table_has_the_columns_and_the_total_of_pytorchs_validator():
 
 def test_a_cause_is_printed_once_with_its_source_line_and_the_verdict_comes_last():
     output = printed(report(finding(), finding(op="aten.cumsum_.default")))
-    assert output.count("rule at torch/distributed/tensor/_ops/_math_ops.py:412") == 1
-    assert output.splitlines()[-1] == "Blocked: this PR adds 2 incorrect sharding rules, in cumsum and cumsum_"
+    assert output.count("at torch/distributed/tensor/_ops/_math_ops.py:412") == 1
+    assert output.splitlines()[-1] == "Blocked: cumsum and cumsum_ now give wrong values"
 
 
 @pytest.mark.parametrize(("repros", "scripts"), [(0, 0), (1, 2), (-1, 3)])
@@ -41,6 +50,32 @@ def test_incorrect_only_leaves_out_missing_rules():
     given = report(finding(kind="missing", blocking=False, rule="P(avg) -> P(avg)"))
     assert "P(avg)" in printed(given)
     assert "P(avg)" not in printed(given, incorrect_only=True)
+
+
+def test_a_counterexample_shows_dtype_shares_and_the_results_placement_and_rule_changes_are_listed():
+    assert """
+      x = [0, 1], int64, as S(0)
+        the ranks hold [0] | [1]
+      expected 1
+      got      0 as P(max)
+        the ranks hold 0 | 0
+""" in (output := printed(reports.blocked()))
+    assert "  cat\n    - P(sum), P(sum) → P(sum)   now needs 2 all-reduces\n" in output
+
+
+def test_validate_lists_correct_rules_and_its_sections_count_as_its_headline_does():
+    output = printed(reports.validated())
+    assert "  aten.cumsum.default\n    S(d) → S(d)\n    P(sum/avg) → P(sum/avg)\n" in output
+    assert re.search(
+        r"special cases \(1 rule\).*Incorrect \(2 rules, 1 cause\).*^Total +12 +3 +1 ", output, re.S | re.M
+    )
+    assert output.splitlines()[-1] == "2 incorrect rules, in cumsum; 1 more in special cases"
+
+
+def test_a_wide_diff_leaves_level_rows_out_of_the_table_but_not_out_of_its_total():
+    output = printed(reports.clean_and_wide())
+    assert re.search(r"^311 ops with the base's counts", output, re.MULTILINE)
+    assert re.search(rf"^Total +{311 * 12} ", output, re.MULTILINE)
 
 
 def test_text_from_a_pr_cannot_drive_the_terminal():

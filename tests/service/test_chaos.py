@@ -106,7 +106,7 @@ def test_every_pr_ends_with_one_comment_and_the_right_check(github, postgres, tm
         [comment] = github.bot_comments(number)
         assert ("### ❌ Blocked" if conclusion == "failure" else "### ✅") in comment["body"]
         assert f"Head `{github.pulls[number]['head']['sha'][:7]}`" in comment["body"]
-    assert "Smallest case found" in comment["body"]
+    assert "| Whole | Rank 0 |" in comment["body"]
     assert [len(bot.replies(*command)) for command in asked] == [1] * len(asked)
     assert all(len(runs := github.checks_on(head)) <= 1 and all(run["conclusion"] for run in runs) for head in heads)
 

@@ -11,9 +11,9 @@ def test_the_demo_blocks_a_wrong_rule_answers_a_command_and_passes_the_fix():
     done = subprocess.run([sys.executable, "-m", "demo"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     blocked, reply, fixed = done.stdout.split("==>")[-3:]
-    assert re.search(r"Blocked: this PR adds \d+ incorrect sharding rules?, in `amin`", blocked)
+    assert re.search(r"Blocked: `amin`.* now gives? wrong values", blocked)
     assert all(words in blocked for words in ("unexpected success", "unbacked-symint", "```diff", "MISMATCH"))
     assert "| `amax` |" in reply
-    assert "No new incorrect sharding rules" in fixed
+    assert "No new incorrect results" in fixed
     assert "no xfail edits needed" in fixed
     assert len(set(re.findall(r"Comment (\d+)", blocked + fixed))) == 1

@@ -71,11 +71,11 @@ def test_a_block_and_a_rerun_on_an_independent_github(github, emulated):
 
     check, comment = result(*open_pull("wrong", "wrong amax\n"), after_runs=1)
     assert check["conclusion"] == "failure"
-    assert "Blocked: this PR adds 1 incorrect sharding rule, in `amax`" in comment
+    assert "Blocked: `amax` now gives wrong results" in comment
 
     # Not on the blocked PR: the emulator lists a check's annotations in another shape than GitHub's description.
     clean = open_pull("clean", "right\n")
     api("POST", f"/check-runs/{result(*clean, after_runs=2)[0]['id']}/rerequest")
     check, comment = result(*clean, after_runs=3)
     assert check["conclusion"] == "success"
-    assert "No new incorrect sharding rules" in comment
+    assert "No new incorrect results" in comment

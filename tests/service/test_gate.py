@@ -9,7 +9,7 @@ def test_a_wrong_rule_is_blocked_at_its_line_and_the_fix_edits_the_same_comment(
     number, wrong = open_pull(github, "wrong amax")
     check = bot.check(wrong)
     assert check["history"] == [None, "failure"]
-    assert check["output"]["title"] == "Blocked: this PR adds 1 incorrect sharding rule, in amax"
+    assert check["output"]["title"] == "Blocked: amax now gives wrong results"
     assert [(a["path"], a["start_line"], a["annotation_level"]) for a in check["annotations"]] == [
         (RULES, 1, "failure")
     ]
@@ -18,7 +18,7 @@ def test_a_wrong_rule_is_blocked_at_its_line_and_the_fix_edits_the_same_comment(
 
     github.push(number, fixed := commit(github, parent=wrong))
     assert bot.check(fixed)["conclusion"] == "success"
-    assert "### ✅ No new incorrect sharding rules" in bot.report(number)
+    assert "### ✅ No new incorrect results" in bot.report(number)
     assert github.comments_on(number) == [first]
     assert bot.check(wrong)["conclusion"] == "failure"
 
@@ -230,7 +230,7 @@ def test_a_merge_group_is_validated_with_the_waivers_of_its_pr(github, bot):
 def test_a_huge_report_fits_and_says_what_was_cut(github, bot):
     number, head = open_pull(github, *(f"wrong op{index}" for index in range(600)), "says " + "字" * 300)
     assert len(bot.check(head)["annotations"]) == 50
-    assert "Cut to fit" in bot.report(number)
+    assert "more ops, in the" in bot.report(number)
 
 
 def test_text_from_a_pr_stays_text(github, bot):

@@ -58,8 +58,8 @@ def test_a_wide_run_is_split_among_workers_and_a_killed_ones_part_is_taken_over(
     bot.until(lambda: pause.workers() == {first.process.pid, second.process.pid})
     first.kill()
     pause.end()
-    assert bot.check(head)["output"]["title"] == "Blocked: this PR adds 2 incorrect sharding rules, in op1 and op10"
-    assert "21 more ops" in bot.report(number)
+    assert bot.check(head)["output"]["title"] == "Blocked: op1 and op10 now give wrong results"
+    assert "**Checked:** 61 ops" in bot.report(number)
     assert "taking over" in bot.log()
 
 

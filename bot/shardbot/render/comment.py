@@ -1,39 +1,71 @@
-"""The PR comment, in GitHub's Markdown."""
+"""The PR comment, in GitHub's Markdown. Only what the PR changes is unfolded."""
 
 import functools
 import re
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
 
-from shardbot.render import summary, text
+from shardbot.render import changes, coverage, summary, text
 from shardbot.render.context import NO_CONTEXT, CommentContext
-from shardbot.render.headline import icon, sentence
+from shardbot.render.example import contrast, picture_of
+from shardbot.render.headline import besides, icon, kept_rules, long_reason, needs_xfail_edits, sentence
+from shardbot.render.quoting import MARKDOWN, PLAIN
+from shardbot.render.rules import in_general
 from shardbot.render.xfails import xfail_markdown
 from shardbot_validator.report import Report
-from shardbot_validator.report.rules import OpResult
 
 MARKER = "<!-- shardbot -->"
 MAX_CHARACTERS = 60_000  # GitHub refuses more than 65,536.
+MAX_OPEN_LINES = 30
+_MAX_OPEN_LINES_OF_A_REPLY = 100
 _XFAIL_CHARACTERS = 20_000
+_LINE_CHARACTERS = 200
+_ALIGNED_CHARACTERS = 44
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Room:
-    """How many items each list may show. What is folded away gives way first."""
+    """How much of each part is shown."""
 
-    open: int
-    folded: int
+    examples: int = 1
+    unfolds_special_cases: bool = True
+    causes: int = 4
+    rule_lines: int = 18
+    rows: int = 8
+    unfolds_xfails: bool = True
+    folded: int = 60
+    """Items of a folded list of what is new. Lists of what the change leaves alone get a fifth as many."""
     repro_characters: int = 8000
+    value_characters: int = 160
 
 
-_ROOMS = (_Room(40, 200), _Room(40, 60), _Room(30, 20), _Room(15, 8), _Room(8, 3), _Room(3, 1), _Room(1, 0, 0))
+_TIGHT = _Room(rows=0, unfolds_xfails=False, unfolds_special_cases=False)
+# The counts say least, so the table is the first to be folded, and a blocking counterexample the last.
+_LAYOUTS = (
+    _Room(examples=5, causes=10, rule_lines=40, rows=30),
+    _Room(examples=2),
+    _Room(),
+    _Room(rows=0),
+    _Room(unfolds_xfails=False),
+    _Room(rows=0, unfolds_xfails=False),
+    *(replace(_TIGHT, causes=3, rule_lines=lines) for lines in (18, 15, 12, 9)),
+    *(replace(_TIGHT, causes=1, rule_lines=lines) for lines in (12, 9, 6, 3)),
+    replace(_TIGHT, causes=1, rule_lines=3, examples=0),
+)
+_CUTS: tuple[dict[str, Any], ...] = (
+    {},
+    {"folded": 20},
+    {"folded": 5, "causes": 3, "value_characters": 80},
+    {"folded": 1, "causes": 1, "value_characters": 40, "rule_lines": 3, "rows": 0, "repro_characters": 0},
+)
 
 
 def headline(report: Report, context: CommentContext = NO_CONTEXT) -> str:
     """The verdict as plain text, for a check run's title."""
-    return sentence(report, context, quote=str)
+    return sentence(report, context, PLAIN)
 
 
 def render_comment(report: Report, context: CommentContext = NO_CONTEXT) -> str:
@@ -46,51 +78,90 @@ def render_reply(report: Report, context: CommentContext = NO_CONTEXT) -> str:
     return _render(report, context, gating=False)
 
 
+def open_lines(comment: str) -> int:
+    """How many lines are outside folds, with one for each fold."""
+    return len(re.sub(r"(?ms)^<details>.*?^</details>$", "fold", comment).splitlines())
+
+
 def _render(report: Report, context: CommentContext, *, gating: bool) -> str:
-    standing = context.after_waivers(report)
-    changed, unchanged = _split_ops(report, show_all=not gating or report.run.command == "validate")
-    values = {
-        "report": standing,
+    every_op = not gating or report.run.command == "validate"
+    report = context.after_waivers(report)
+    values = _values(report, every_op=every_op) | {
         "context": context,
         "gating": gating,
-        "icon": icon(standing, context),
-        "sentence": sentence(report, context, quote=text.code),
-        "sections": summary.causes_by_section(standing.findings),
-        "failing": summary.failing_ops(standing),
-        "changed": changed,
-        "unchanged": unchanged,
-        "unchecked": list(summary.unchecked_by_reason(report).items()),
-        "reasons": _reasons_chosen(report),
-        "xfails": xfail_markdown(report, _XFAIL_CHARACTERS),
+        "sentence": sentence(report, context, MARKDOWN),
+        "icon": icon(report, context),
+        "waivers": list(dict.fromkeys(filter(None, map(context.waiver_for, report.rule_changes)))),
     }
-    for room in _ROOMS:
-        comment = _template().render(values, room=room).strip() + "\n"
+
+    def written(room: _Room) -> str:
+        return _template().render(values, room=room).strip() + "\n"
+
+    most = _MAX_OPEN_LINES_OF_A_REPLY if every_op else MAX_OPEN_LINES
+    layout = next((room for room in _LAYOUTS if open_lines(f"{MARKER}\n{written(room)}") <= most), _LAYOUTS[-1])
+    for cut in _CUTS:
+        comment = written(replace(layout, **cut))
         if len(comment) < MAX_CHARACTERS - len(MARKER):
             break
     return comment
 
 
-def _split_ops(report: Report, *, show_all: bool) -> tuple[list[OpResult], list[OpResult]]:
-    """The checked ops that get a row in the open, failing ones first, and those that are folded away."""
-    failing, changed = summary.failing_ops(report), summary.changed_ops(report)
-    checked = [op for op in report.ops if op.not_checked is None]
-    checked.sort(key=lambda op: (op.op not in failing, op.op not in changed, op.op))
-    if show_all:
-        return checked, []
-    return [op for op in checked if op.op in changed], [op for op in checked if op.op not in changed]
+def _values(report: Report, *, every_op: bool) -> dict[str, Any]:
+    failing = summary.failing_ops(report)
+    rows = [row for row in summary.rows_of(report) if row.counts]
+    rows.sort(key=lambda row: (row.op.op not in failing, not row.is_recounted))
+    details = report.xfail_details
+    return {
+        "report": report,
+        "is_pr": summary.is_pr(report.run),
+        "besides": besides(report, MARKDOWN),
+        "kept_rules": kept_rules(report, MARKDOWN),
+        "reason": long_reason(report),
+        "sections": summary.sections_of(report),
+        "blocks": changes.blocks_of(report),
+        "failing": failing,
+        "lists_rules": summary.lists_rules(report),
+        "rows": [row for row in rows if every_op or row.is_recounted or row.op.op in failing],
+        "correct_rules": _correct_rules(report) if every_op else [],
+        "xfails": xfail_markdown(report, _XFAIL_CHARACTERS).strip(),
+        "xfails_are_news": bool(needs_xfail_edits(report) or details.entries or details.warnings),
+        "checked": coverage.checked(report, MARKDOWN),
+        "unreached": coverage.unreached(report, MARKDOWN),
+        "not_checked": coverage.not_checked(report, MARKDOWN),
+        "unchecked": list(coverage.unchecked_by_reason(report).items()),
+        "reasons": _reasons_chosen(report),
+    }
 
 
 def _reasons_chosen(report: Report) -> list[tuple[str, list[str]]]:
-    ops: dict[str, list[str]] = {}
+    ops = defaultdict(list)
     for op in report.ops:
         if op.why:
-            ops.setdefault(op.why, []).append(op.op)
+            ops[op.why].append(op.op)
     return list(ops.items())
 
 
-def _code_list(items: list[str], limit: int) -> str:
-    shown = ", ".join(text.code(item, 120) for item in items[: max(limit, 1)])
-    return f"{shown} and {len(items) - max(limit, 1):,} more" if len(items) > max(limit, 1) else shown
+def _correct_rules(report: Report) -> list[str]:
+    """The lines of a listing, in which ops with the same rules stand together."""
+    ops = defaultdict(list)
+    for op in report.ops:
+        if op.correct_rules:
+            ops[tuple(in_general(op.correct_rules, op))].append(op.op)
+    lines = (line for rules, own in ops.items() for line in (PLAIN.ops(own, 4), *(f"  {rule}" for rule in rules)))
+    return [text.printable(line[:_LINE_CHARACTERS].replace("\n", " ")) for line in lines]
+
+
+def _as_diff(blocks: list[changes.Block], most_ops: int) -> str:
+    lines = []
+    for block in blocks:
+        more = f"   ({text.plural(block.left_out, 'more change')})" if block.left_out else ""
+        lines.append(f"  {PLAIN.ops(block.ops, most_ops)}{more}")
+        rules = [text.one_line(line.rule, _LINE_CHARACTERS) for line in block.lines]
+        width = min(max(map(len, rules)), _ALIGNED_CHARACTERS)
+        for line, rule in zip(block.lines, rules, strict=True):
+            remark = text.one_line(line.remark, _LINE_CHARACTERS)
+            lines.append(f"{changes.SIGNS[line.kind]}   {rule:{width}}   {remark}".rstrip())
+    return text.fenced("\n".join(lines), "diff")
 
 
 @functools.cache
@@ -106,8 +177,16 @@ def _template() -> jinja2.Template:
         "code": text.code,
         "code_cell": text.code_cell,
         "fenced": text.fenced,
-        "code_list": _code_list,
+        "some": MARKDOWN.some,
+        "ops": MARKDOWN.ops,
         "stop": lambda phrase: re.sub(r"(?<![.!?…])$", ".", phrase),
+        "picture": picture_of,
+        "contrast": contrast,
+        "within": changes.within,
+        "as_diff": _as_diff,
+        "line_ranges": coverage.line_ranges,
+        "findings": summary.findings_in,
+        "count_rules": summary.count_rules,
     }
     environment.filters.update(summary.FILTERS | filters)
     return environment.get_template("comment.md.jinja", globals={"titles": summary.TITLES})

@@ -5,70 +5,91 @@ import functools
 import hashlib
 import importlib.resources
 import re
-from collections import defaultdict
-from typing import Any
+from collections import Counter, defaultdict
+from urllib.parse import urlencode
 
 import jinja2
 from markupsafe import Markup
 
-from shardbot.render import summary, text
+from shardbot.render import changes, coverage, summary, text
 from shardbot.render.context import NO_CONTEXT, CommentContext
-from shardbot.render.headline import icon, sentence
+from shardbot.render.example import picture_of
+from shardbot.render.grid import drawer
+from shardbot.render.headline import besides, icon, kept_rules, long_reason, sentence
+from shardbot.render.quoting import PLAIN
 from shardbot_validator.report import Report
-from shardbot_validator.report.rules import OpResult
+from shardbot_validator.report.rules import Finding, RuleChange
 
 _NUMBER = re.compile(r"(-?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)|True|False)")
 
 
 def render_page(report: Report, context: CommentContext = NO_CONTEXT) -> str:
-    standing = context.after_waivers(report)
-    sections = summary.causes_by_section(standing.findings)
-    failing, changed = summary.failing_ops(standing), summary.changed_ops(standing)
-    ops = sorted(report.ops, key=lambda op: (op.op not in failing, op.op not in changed, op.op))
-    links = _links_to_causes(sections)
+    report = context.after_waivers(report)
+    sections = _with_addresses(summary.sections_of(report))
+    findings, changed = defaultdict(list), defaultdict(list)
+    for address, cause in (named for causes in sections.values() for named in causes.items()):
+        for finding in cause.findings:
+            findings[finding.op].append((finding, address))
+    for change in report.rule_changes:
+        changed[change.op].append(change)
+    rows, failing = summary.rows_of(report), summary.failing_ops(report)
+    marks = {row.op.op: _marks(row, [f for f, _ in findings[row.op.op]], changed[row.op.op]) for row in rows}
+    rows.sort(key=lambda row: (row.op.op not in failing, "changed" not in marks[row.op.op]))
     return _template().render(
-        report=standing,
+        report=report,
         context=context,
-        icon=icon(standing, context),
-        sentence=sentence(report, context, quote=str),
-        sections=sections,
-        ops=ops,
+        is_pr=summary.is_pr(report.run),
+        icon=icon(report, context),
+        sentence=sentence(report, context, PLAIN),
+        lead=list(filter(None, [long_reason(report), besides(report, PLAIN), kept_rules(report, PLAIN)])),
+        checked=coverage.checked(report, PLAIN),
+        sections={section: causes for section, causes in sections.items() if causes},
+        blocks=changes.blocks_of(report),
+        change_counts=Counter(change.change for change in report.rule_changes),
+        rows=rows,
+        lists_rules=summary.lists_rules(report),
         failing=failing,
-        changed=changed,
-        links=links,
-        unchecked=summary.unchecked_by_reason(report),
-        details=[_details(op, links.get(op.op, {})) for op in ops],
+        marks=marks,
+        raising=coverage.always_raising(report),
+        unchecked=coverage.unchecked_by_reason(report),
+        # As elements, the whole registry's grids would take seconds to load.
+        drawers=[drawer(row.op, findings[row.op.op], changed[row.op.op]) for row in rows],
     )
 
 
-def _links_to_causes(sections: dict[summary.Section, list[summary.Cause]]) -> dict[str, dict[str, str]]:
-    """For each op, the anchors of its causes, with their labels."""
-    links: dict[str, dict[str, str]] = defaultdict(dict)
-    for section, causes in sections.items():
-        for number, cause in enumerate(causes, start=1):
-            for finding in cause.findings:
-                links[finding.op].setdefault(
-                    f"{section}-{number}", f"{summary.TITLES[section]}: {summary.arrow(finding.rule)}"
-                )
-    return links
+def _address(name: str, value: str) -> str:
+    """What follows the `#` of a link into the page."""
+    return urlencode({name: text.one_line(value)})
 
 
-def _details(op: OpResult, links: dict[str, str]) -> dict[str, Any]:
-    """What the script draws when a row is opened. As elements, the whole registry's grids would take seconds."""
-    facts = [
-        op.not_checked and f"Not checked: {op.not_checked}",
-        op.why and f"Chosen because: {op.why}",
-        op.source and f"Rule: {summary.place(op.source)}",
-        op.cases and text.plural(op.cases, "case"),
-    ]
-    return {
-        "facts": [text.printable(fact) for fact in facts if fact],
-        "links": {anchor: text.printable(label) for anchor, label in links.items()},
-        "grid": [
-            [list(map(text.printable, cell.inputs)), text.printable(cell.outputs), cell.status, cell.base_status]
-            for cell in op.grid
-        ],
+def _with_addresses(
+    sections: dict[summary.Section, list[summary.Cause]],
+) -> dict[summary.Section, dict[str, summary.Cause]]:
+    """A cause's address is made from its id, so that a link outlives the next push."""
+    seen: Counter[str] = Counter()
+
+    def address(cause: summary.Cause) -> str:
+        plain = _address("finding", cause.first.id)
+        seen[plain] += 1
+        return plain if seen[plain] == 1 else f"{plain}.{seen[plain]}"
+
+    return {section: {address(cause): cause for cause in causes} for section, causes in sections.items()}
+
+
+def _marks(row: summary.Row, findings: list[Finding], changed: list[RuleChange]) -> list[str]:
+    """The choices of the page's filter that show this row."""
+    is_redrawn = any(cell.base_status not in (None, cell.status) for cell in row.op.grid)
+    standing = {finding.kind for finding in findings if finding.change != "fixed"}
+    marks = {
+        "changed": changed or row.is_recounted or is_redrawn or any(f.change in ("new", "fixed") for f in findings),
+        "incorrect": "incorrect" in standing,
+        "lost": any(change.change in ("lost", "raises") for change in changed),
+        "gained": any(change.change == "gained" for change in changed),
+        "missing": "missing" in standing,
+        "findings": findings,
+        "unchecked": not row.counts,
     }
+    return [mark for mark, applies in marks.items() if applies]
 
 
 def _stacked(value: str) -> str:
@@ -101,7 +122,10 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(summary.FILTERS, marked=_marked, stacked=_stacked)
+    environment.filters.update(
+        summary.FILTERS, marked=_marked, stacked=_stacked, picture=picture_of, line_ranges=coverage.line_ranges
+    )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = {"style": _inline_asset("page.css"), "script": _inline_asset("page.js")}
-    return environment.get_template("page.html.jinja", globals={"titles": summary.TITLES, **assets})
+    shared = {"titles": summary.TITLES, "signs": changes.SIGNS, "address": _address}
+    return environment.get_template("page.html.jinja", globals=shared | assets)
