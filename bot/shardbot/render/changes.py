@@ -67,7 +67,7 @@ def effect(change: RuleChange, *, exactly: bool = True) -> str:
 def _follows_from_one_dim(change: RuleChange, kinds: dict[Rule, set[RuleChangeKind]]) -> bool:
     """Whether a change on a mesh of several dims is there because of a change that is stated for one dim."""
     rule = parse(change.rule)
-    causes = {kind for part in rule.on_each_mesh_dim() for kind in kinds.get(part.left_side, ())}
+    causes = {kind for part in rule.on_each_mesh_dim for kind in kinds.get(part.left_side, ())}
     return rule.mesh_dims > 1 and (change.change in causes or (change.change == "communication" and bool(causes)))
 
 

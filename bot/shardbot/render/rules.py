@@ -37,13 +37,17 @@ class Rule:
     outputs: Tensors = ()
 
     def __str__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         return f"{self.label}{_written(self.inputs)} → {_written(self.outputs)}".strip() if self.outputs else self.label
 
-    @property
+    @functools.cached_property
     def mesh_dims(self) -> int:
         return max(map(len, self.inputs + self.outputs), default=1)
 
-    @property
+    @functools.cached_property
     def is_replicated(self) -> bool:
         return bool(self.outputs) and all(p in ("R", "plain") for tensor in self.inputs + self.outputs for p in tensor)
 
@@ -51,6 +55,7 @@ class Rule:
     def left_side(self) -> "Rule":
         return replace(self, outputs=())
 
+    @functools.cached_property
     def on_each_mesh_dim(self) -> list["Rule"]:
         def part(tensors: Tensors, dim: int) -> Tensors:
             return tuple((tensor[dim],) if dim < len(tensor) else tensor[:1] for tensor in tensors)
@@ -94,7 +99,7 @@ def parse(text: str) -> Rule:
 
 def is_explained(rule: Rule, stated: Collection[Rule]) -> bool:
     """Whether a rule on a mesh of several dims says no more than the stated rules do of each dim."""
-    return rule.mesh_dims > 1 and all(part in stated or part.is_replicated for part in rule.on_each_mesh_dim())
+    return rule.mesh_dims > 1 and all(part in stated or part.is_replicated for part in rule.on_each_mesh_dim)
 
 
 def _any_number_of_tensors(rules: Collection[Rule]) -> dict[Rule, Rule]:
@@ -106,6 +111,8 @@ def _any_number_of_tensors(rules: Collection[Rule]) -> dict[Rule, Rule]:
         return {side: (side[0], _AND_SO_ON) for side in alike} if len(counts) > 1 and max(counts) > 2 else {}
 
     inputs, outputs = shortener([rule.inputs for rule in rules]), shortener([rule.outputs for rule in rules])
+    if not inputs and not outputs:
+        return {rule: rule for rule in rules}
     return {r: Rule(r.label, inputs.get(r.inputs, r.inputs), outputs.get(r.outputs, r.outputs)) for r in rules}
 
 
