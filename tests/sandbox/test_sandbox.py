@@ -1,9 +1,11 @@
+import os
 import socket
 import subprocess
 import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -11,10 +13,11 @@ import pytest
 
 from shardbot.runner.host import Host
 from shardbot.runner.mounts import mount_arguments
-from shardbot.runner.sandbox import Limits, Sandbox
+from shardbot.runner.sandbox import Limits, Sandbox, _missing_gpu_device
 from shardbot.runner.server import TaskFailed, start_server
 from shardbot.trees.overlay import Build, lay_out
-from tests.programs import require_sandbox
+from shardbot_validator.tasks import Task
+from tests.programs import require, require_sandbox
 
 PYTHON = [Path(sys.prefix), Path(sys.base_prefix)]
 
@@ -84,7 +87,8 @@ for name in glob.glob("/proc/*/environ"):
     with contextlib.suppress(OSError):
         print(open(name).read())
 """
-    seen = run(source, env={"GIVEN": "yes"})
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE):  # /proc shows the environment that a process started with.
+        seen = run(source, env={"GIVEN": "yes"})
     assert "GIVEN=yes" in seen
     assert "planted" not in seen
 
@@ -199,6 +203,55 @@ def test_a_missing_bubblewrap_or_gpu_is_named(monkeypatch, tmp_path):
     assert "not installed" in Sandbox().problem()
 
 
+def test_device_files_that_a_reboot_left_out_are_made_or_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    plant(tmp_path / "nvidia0"), plant(tmp_path / "nvidiactl")
+    assert _missing_gpu_device(0, tmp_path) == tmp_path / "nvidia-uvm"
+    modprobe = tmp_path / "nvidia-modprobe"
+    modprobe.write_text(f'#!/bin/sh\n[ "$*" = "-u -c0" ] && : > {tmp_path}/nvidia-uvm\n')
+    modprobe.chmod(0o755)
+    assert _missing_gpu_device(0, tmp_path) is None
+
+
+def with_proc_covered(*command, before="true"):
+    """Runs `command` as NVIDIA's containers would, in a mount namespace of its own."""
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    script = f'{before} && mount -t tmpfs none /proc/driver && exec "$@"'
+    require(subprocess.run([*unshare, "true"], check=False).returncode == 0, "needs a mount namespace")
+    root = Path(__file__).parents[2]
+    return subprocess.run([*unshare, "sh", "-c", script, "sh", *command], cwd=root, capture_output=True, text=True)
+
+
+def test_where_proc_is_partly_covered_the_sandbox_starts_and_keeps_its_promises():
+    promises = "our_environment or given_folders or nothing_written or hosts_loopback or detached or limited or orphan"
+    done = with_proc_covered(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", __file__, "-k", promises)
+    assert " 7 passed" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("whole_proc_elsewhere", [False, True])
+def test_a_whole_proc_mounted_anywhere_gives_the_sandbox_its_own_processes_again(whole_proc_elsewhere, tmp_path):
+    source = "from shardbot.runner.sandbox import has_own_processes; print(has_own_processes())"
+    before = f"mount --rbind /proc {tmp_path}" if whole_proc_elsewhere else "true"
+    done = with_proc_covered(sys.executable, "-c", source, before=before)
+    assert done.stdout.strip() == str(whole_proc_elsewhere)
+    assert ("can see and signal" in done.stderr) != whole_proc_elsewhere
+
+
+def test_an_orphan_counts_towards_the_limits_and_can_name_its_threads_as_cuda_does():
+    source = """
+import os, time
+if os.fork() == 0:
+    if os.fork() == 0:
+        print("named", open(f"/proc/self/task/{os.getpid()}/comm", "w").write("cuda"), flush=True)
+        held = b"x" * (200 << 20)
+        time.sleep(200)
+    os._exit(0)
+time.sleep(200)
+"""
+    output = run(source, Sandbox(limits=Limits(memory_mib=150)))
+    assert "named 4" in output and "used more than 150 MiB" in output
+
+
 def test_real_gloo_ranks_talk_over_the_private_loopback():
     source = """
 import os, torch, torch.distributed as dist
@@ -211,12 +264,17 @@ os._exit(0) if rank else os.wait()
     assert "sum 3" in run(source, readable=Build.of(sys.executable).folders)
 
 
+@dataclass(frozen=True)
+class Idle(Task[None]):
+    handler = "server:die_with_parent"
+
+
 def test_the_validators_caller_learns_why_the_sandbox_stopped_it():
     host = Host(launcher=Sandbox(limits=Limits(seconds=3)))
     stopped = pytest.raises(TaskFailed, match="the sandbox stopped it: it ran for more than 3 s")
-    with lay_out(Build.of(sys.executable), {}) as tree, start_server(tree, host) as engine, stopped:
+    with lay_out(Build.of(sys.executable), {}) as tree, start_server(tree, host) as server, stopped:
         for _ in range(600):
-            engine.call("server:leave_breadcrumb", text="served")
+            server.run(Idle())
             time.sleep(0.1)
 
 

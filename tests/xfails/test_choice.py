@@ -109,4 +109,4 @@ def test_a_control_is_an_unmarked_test_of_a_simple_op_with_a_strategy():
     simple = {op: GeneratedTest(family="f", name=op, simple=True) for op in ("abs", "cos", "sin", "floor", "i0")}
     tests = simple | {"abs": replace(simple["abs"], mark="xfail"), "mm": GeneratedTest(family="f", name="mm")}
     with_strategy = [f"aten.{op}.default" for op in tests if op != "i0"]
-    assert control_candidates(Listing(tests=tests, ops_with_strategy=with_strategy), "f") == ["cos", "sin", "floor"]
+    assert control_candidates(Listing(tests=tests, ops_with_strategy=with_strategy), "f") == ["cos", "floor", "sin"]

@@ -32,10 +32,13 @@ def test_a_branch_that_a_decomposition_takes_only_for_a_late_large_sample_is_rec
     )
 
 
-def test_a_backward_that_differs_only_for_a_later_sample_is_recorded(record):
+def test_a_backward_that_differs_only_by_a_flag_of_a_later_sample_is_recorded(record):
+    def divide(x, mode):
+        return torch.div(x, x, rounding_mode=mode)
+
     x = torch.ones(4, requires_grad=True)
-    assert "aten.sgn.default" not in record(torch.linalg.vector_norm, (x, 2)).opinfos["op"].calls["backward"]
-    assert "aten.sgn.default" in record(torch.linalg.vector_norm, (x, 2), (x, 1)).opinfos["op"].calls["backward"]
+    assert "aten.neg.default" not in record(divide, (x, "floor")).opinfos["op"].calls["backward"]
+    assert "aten.neg.default" in record(divide, (x, "floor"), (x, None)).opinfos["op"].calls["backward"]
 
 
 def test_an_error_of_our_own_is_not_taken_for_the_ops(record, monkeypatch):

@@ -6,10 +6,21 @@ from pathlib import Path
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _GPU_CONTROLS = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+# Writable, because CUDA names its threads through /proc/self/task. The kernel's controls stay read-only.
+_SHARED_PROC = (
+    *("--bind", "/proc", "/proc"),
+    *(word for name in ("sys", "sysrq-trigger", "irq", "bus") for word in ("--ro-bind-try", *[f"/proc/{name}"] * 2)),
+)
 
 
 def mount_arguments(
-    readable: Iterable[Path], hidden: Iterable[Path], writable: Path | None, gpu: int | None, scratch_bytes: int
+    readable: Iterable[Path],
+    hidden: Iterable[Path],
+    writable: Path | None,
+    gpu: int | None,
+    scratch_bytes: int,
+    *,
+    own_proc: bool = True,
 ) -> list[str]:
     """Every path keeps the name it has on the host, so that links between readable folders still hold."""
     hardware = Path("/sys/devices/system/cpu" if gpu is None else "/sys")
@@ -18,7 +29,7 @@ def mount_arguments(
     shown = {path.resolve(): True for path in wanted} | {path.resolve(): False for path in (Path.home(), *hidden)}
     shown[Path("/")] = False
 
-    arguments = ["--proc", "/proc", "--dev", "/dev"]
+    arguments = [*(("--proc", "/proc") if own_proc else _SHARED_PROC), "--dev", "/dev"]
     for scratch in ("/tmp", "/dev/shm"):
         arguments += ["--size", str(scratch_bytes), "--tmpfs", scratch]
     for device in () if gpu is None else (f"/dev/nvidia{gpu}", *_GPU_CONTROLS):

@@ -16,6 +16,8 @@ from typing import IO
 
 import psutil
 
+from shardbot.runner.members import Members
+
 _POLL_SECONDS = 0.25
 _DISK_POLL_SECONDS = 10
 
@@ -34,25 +36,32 @@ class Limits:
 
 @contextlib.contextmanager
 def watched(
-    command: Sequence[str], limits: Limits, *, pass_fds: Sequence[int], folder: Path | None
+    command: Sequence[str], limits: Limits, *, pass_fds: Sequence[int], folder: Path | None, members: Members | None
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Start bubblewrap. Over a limit it is killed, and the last line of its stderr says why."""
-    watchdog = _Watchdog(limits, folder)
+    """Start bubblewrap. Over a limit it is killed, and the last line of its stderr says why.
+
+    `members` is for a sandbox with no process namespace.
+    """
+    watchdog = _Watchdog(limits, folder, members)
     thread = threading.Thread(target=watchdog.run, args=(command, pass_fds), daemon=True, name="sandbox")
     thread.start()
     try:
-        yield watchdog.started.result()
+        process = watchdog.started.result()
+        if members:
+            members.admit()
+        yield process
     finally:
         watchdog.over.set()
         thread.join()
 
 
 class _Watchdog:
-    def __init__(self, limits: Limits, folder: Path | None) -> None:
+    def __init__(self, limits: Limits, folder: Path | None, members: Members | None) -> None:
         self.started: Future[subprocess.Popen[bytes]] = Future()
         self.over = threading.Event()
         self._limits = limits
         self._folder = folder
+        self._members = members
         self._next_disk_poll = 0.0
         self._output_bytes = 0
         self._reason: str | None = None
@@ -75,8 +84,10 @@ class _Watchdog:
         deadline = time.monotonic() + self._limits.seconds
         try:
             while not self._reason and not self.over.wait(_POLL_SECONDS) and process.poll() is None:
-                self._reason = self._exceeded(_descendants(root), deadline)
+                self._reason = self._exceeded(self._members.now() if self._members else _descendants(root), deadline)
         finally:
+            if self._members:
+                self._members.kill()
             # Killing the sandbox's first process ends all the others, and bubblewrap exits once they are gone.
             with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
                 for first in root.children():

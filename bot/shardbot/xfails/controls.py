@@ -25,7 +25,7 @@ class Control:
 
 
 def control_candidates(listing: Listing, family: str) -> list[str]:
-    """Unmarked tests of simple ops that have a strategy. Ops with short names are the plainest."""
+    """Unmarked tests of simple ops that have a strategy."""
     with_strategy = set(listing.ops_with_strategy)
     simple = [
         name
@@ -33,7 +33,7 @@ def control_candidates(listing: Listing, family: str) -> list[str]:
         if test.family == family and test.simple and test.mark is None
         if not with_strategy or f"aten.{test.op}.default" in with_strategy
     ]
-    return sorted(simple, key=lambda name: (len(name), name))[:MOST_TRIES]
+    return sorted(simple)[:MOST_TRIES]
 
 
 def run_controls(suite: Suite, families: Collection[str]) -> dict[str, Control]:

@@ -1,14 +1,14 @@
 """Records which ops each OpInfo would send to DTensor.
 
 It runs plain tensors, and expands every decomposition whether or not DTensor would use it. The result therefore
-holds for any DTensor, and one recording serves every base with the same OpInfos. No sample or call stands in for
-another: a decomposition may branch on any size or argument, as that of `isin` does on the number of elements.
+holds for any DTensor, and one recording serves every base with the same OpInfos. Every sample runs, and every
+distinct call is expanded: a decomposition may branch on any size, as that of `isin` does on the number of elements.
 """
 
 import contextlib
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, get_args
 
 import torch
@@ -38,13 +38,24 @@ class _Recorder:
         self._intercepting = internals.interceptor()
         self._pytree = internals.pytree()
 
-    def record(self, function: Callable[..., Any], args: Any, kwargs: Any, into: dict[Mode, set[str]]) -> None:
-        result = self._run(into["eager"], function, args, kwargs)
-        outputs = [x for x in self._pytree.tree_leaves(result) if getattr(x, "requires_grad", False)]
-        self._run(into["backward"], _backward, (outputs,), {})
-        args, kwargs = self._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
-        for compiled in internals.as_compiled(function):
-            self._run(into["compiled"], compiled, args, kwargs)
+    def record(self, function: Callable[..., Any], samples: Iterable[tuple[Any, Any]]) -> dict[Mode, set[str]]:
+        calls: dict[Mode, set[str]] = {mode: set() for mode in get_args(Mode)}
+        paths = set()
+        for args, kwargs in samples:
+            eager: set[str] = set()
+            result = self._run(eager, function, args, kwargs)
+            calls["eager"] |= eager
+            # The other modes cost four times as much, so samples that differ only in their numbers share one run.
+            flags = [x for x in self._pytree.tree_leaves((args, kwargs)) if isinstance(x, bool | str | None)]
+            if (path := (frozenset(eager), result is None, *flags)) in paths:
+                continue
+            paths.add(path)
+            outputs = [x for x in self._pytree.tree_leaves(result) if getattr(x, "requires_grad", False)]
+            self._run(calls["backward"], _backward, (outputs,), {})
+            args, kwargs = self._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+            for compiled in internals.as_compiled(function):
+                self._run(calls["compiled"], compiled, args, kwargs)
+        return calls
 
     def _run(self, calls: set[str], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Where `function` raises, a test would stop too. An error of our own inside it is raised afterwards."""
@@ -75,10 +86,6 @@ class _Recorder:
         self._run(self.decompositions[str(op)], decompose, args, kwargs)
 
 
-def _no_calls() -> dict[Mode, set[str]]:
-    return {mode: set() for mode in get_args(Mode)}
-
-
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(() if tensor.is_nested else tensor.shape, dtype=tensor.dtype, device="meta")
 
@@ -93,30 +100,24 @@ def record(tests: Sequence[str]) -> Index:
     recorder, opinfos = _Recorder(), {}
     for name in tests:
         parameters = loading.tests[name].parameters
-        calls = _no_calls()
-        samples = hashlib.sha256()
-        for sample in _samples(parameters["op"], parameters.get("dtype") or torch.float32):
-            args = (sample.input, *sample.args)
-            samples.update(_signature((args, sample.kwargs)).encode())
-            recorder.record(parameters["op"].op, args, sample.kwargs, calls)
-        opinfos[parameters["op"].full_name] = OpInfoCalls(
-            calls={mode: sorted(ops) for mode, ops in calls.items()}, sample_digest=samples.hexdigest()[:16]
-        )
+        samples = list(_samples(parameters["op"], parameters.get("dtype") or torch.float32))
+        digest = hashlib.sha256(_signature(samples).encode()).hexdigest()[:16]
+        calls = {mode: sorted(ops) for mode, ops in recorder.record(parameters["op"].op, samples).items()}
+        opinfos[parameters["op"].full_name] = OpInfoCalls(calls=calls, sample_digest=digest)
     return Index(opinfos=opinfos, decompositions={op: sorted(ops) for op, ops in recorder.decompositions.items()})
 
 
-def _samples(opinfo: Any, dtype: Any) -> Iterator[Any]:
+def _samples(opinfo: Any, dtype: Any) -> Iterator[tuple[Any, Any]]:
     torch.manual_seed(0)
     samples = opinfo.sample_inputs("cpu", dtype, requires_grad=True)
     with contextlib.suppress(Exception):  # The file's sample sizes break some generators part of the way through.
-        yield from samples
+        yield from (((sample.input, *sample.args), sample.kwargs) for sample in samples)
 
 
 def _prove_recording() -> None:
     """An index that is empty by our fault would choose no test, and read as "no flips"."""
     recorder = _Recorder()
-    calls = _no_calls()
-    recorder.record(torch.sin, (torch.ones(2, requires_grad=True),), {}, calls)
+    calls = recorder.record(torch.sin, [((torch.ones(2, requires_grad=True),), {})])
     for mode, ops in calls.items():
         if ("aten.cos.default" if mode == "backward" else "aten.sin.default") not in ops:
             raise internals.Moved(f"the way to record {mode} calls")
