@@ -4,7 +4,8 @@ name: shardbot
 x-shared: &shared
   SHARDBOT_DATABASE_URL: postgresql://shardbot:${DATABASE_PASSWORD:?put one in deploy/.env}@database/shardbot
   SHARDBOT_BUILD_SOURCE: nightly
-  SHARDBOT_BUILD_INDEX_URL: https://download.pytorch.org/whl/nightly/cu130
+  # The CUDA version moves with PyTorch's main branch. `doctor` says when this index has stopped getting nightlies.
+  SHARDBOT_BUILD_INDEX_URL: https://download.pytorch.org/whl/nightly/cu132
   SHARDBOT_DEVICE: cuda
 
 services:

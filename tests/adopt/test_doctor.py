@@ -1,4 +1,5 @@
 import re
+from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,14 @@ def test_servers_that_are_down_are_named_and_no_secret_is_shown(github, tmp_path
         result = doctor(github, "--no-worker", database_url=database, build_source="nightly", build_index_url=index.url)
     assert set(failures(result)) == {"git access to example/pytorch", "database", "package index"}
     assert not re.search(f"hunter2|{github.webhook_secret}|ghs_", result.output)
+
+
+@pytest.mark.parametrize("age", [1, 60])
+def test_an_index_that_no_longer_gets_nightlies_is_named(github, tmp_path, age):
+    with Index(tmp_path / "wheels") as index:
+        index.publish(f"2.16.0.dev{date.today() - timedelta(age):%Y%m%d}", "0" * 40)
+        result = doctor(github, "--no-worker", build_source="nightly", build_index_url=index.url)
+    assert ("a newer CUDA" in failures(result).get("package index", "")) == (age == 60)
 
 
 def test_missing_programs_are_named(github, monkeypatch, tmp_path):

@@ -77,6 +77,7 @@ def test_a_file_that_is_not_python_is_unreadable(content):
         ('    xfail("put"),\n', "", False, True),
         ("dtensor_fails | dtensor_fails_no_strategy", "dtensor_fails", False, True),
         ("    def cases(", "    def test_other(self): ...\n\n    def cases(", False, True),
+        ("The first sample", "A sample", True, True),
         ("RANKS = 2", "RANKS = 4", False, False),
         ("fullgraph=True", "fullgraph=False", False, False),
     ],

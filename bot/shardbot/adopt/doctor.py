@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import date
 from functools import partial
 
 from shardbot import machine
@@ -14,10 +15,12 @@ from shardbot.builds.index import list_wheels
 from shardbot.errors import UsageError
 from shardbot.github.client import Client
 from shardbot.github.connection import AppConnection, GitHubError, Unavailable
+from shardbot.runner.sandbox import SHARED_PROCESSES, has_own_processes
 from shardbot.service.database import open_database
 from shardbot.settings import Settings
 from shardbot.trees.overlay import Build
 
+STALE_INDEX_DAYS = 14
 _TENSOR = """
 import sys, expecttest, numpy, torch, torch.distributed.tensor
 assert (torch.ones(2, 2, device=sys.argv[1]) @ torch.ones(2, device=sys.argv[1])).sum().item() == 4
@@ -131,6 +134,9 @@ def _database(settings: Settings, *, shared: bool) -> str:
 def _index(settings: Settings) -> str:
     if not (wheels := list_wheels(settings.build.index_url)):
         raise UsageError("it has no wheel of torch for this Python and platform")
+    if (day := wheels[0].day) and (date.today() - day).days > STALE_INDEX_DAYS:
+        fix = "PyTorch may have moved to a newer CUDA: put that version in build.index_url"
+        raise _Wrong(f"its newest nightly is of {day}", fix)
     return f"the newest torch is {wheels[0].version}"
 
 
@@ -138,7 +144,9 @@ def _sandbox(settings: Settings) -> str:
     machine.launcher(settings, None, hidden=())
     if not settings.sandbox:
         return "OFF: a PR's code can read the App's key and all else that this user can"
-    return "bubblewrap runs" + (", but as root: prefer a user of its own" if os.geteuid() == 0 else "")
+    caveats = ["as root: prefer a user of its own"] if os.geteuid() == 0 else []
+    caveats += [] if has_own_processes() else [SHARED_PROCESSES]
+    return ", but ".join(["bubblewrap runs", *caveats])
 
 
 def _devices(settings: Settings) -> list[int | None]:

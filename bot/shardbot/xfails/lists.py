@@ -134,9 +134,17 @@ def _parse(path: str, content: bytes) -> _Parsed:
     try:
         encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
         text = content.decode(encoding)
-        return _Parsed(text, encoding, ast.parse(text, path))
+        return _Parsed(text, encoding, _without_docstrings(ast.parse(text, path)))
     except (SyntaxError, ValueError, LookupError, RecursionError, MemoryError) as error:
         raise Unreadable(f"{type(error).__name__}: {error}") from error
+
+
+def _without_docstrings(module: ast.Module) -> ast.Module:
+    """They are comments too."""
+    for node in ast.walk(module):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node, clean=False):
+            del node.body[0]
+    return module
 
 
 def _imports(module: ast.Module, path: str) -> dict[str, list[str]]:

@@ -98,6 +98,12 @@ def as_compiled(function: Callable[..., Any]) -> list[Callable[..., Any]]:
     return [functools.partial(call, inner) for inner in (function, functionalize(function))]
 
 
+def stop_timing_guards() -> None:
+    """After each compilation Dynamo times its guards, for a log. That is a fifth of a small compiled test."""
+    _find("torch._dynamo.guards:profile_guard_manager")
+    _find("torch._dynamo.guards:").profile_guard_manager = lambda *args, **kwargs: 0.0
+
+
 def watch_propagation(seen: Callable[[str, bool, bool], None]) -> None:
     """From now on, calls `seen(op, compiling, in_backward)` for each op whose sharding is propagated."""
     propagate = _find(f"{_PROPAGATOR}.{_PROPAGATE}")

@@ -1,5 +1,6 @@
 """Imports a test file and reads the marks off the tests that it generates."""
 
+import contextlib
 import sys
 import types
 import unittest
@@ -63,6 +64,8 @@ def load(root: str, path: str) -> Listing:
 
 def _warm_up() -> None:
     """Pay once for what `torch.compile` imports on first use: over a second in each test otherwise."""
+    with contextlib.suppress(internals.Moved):  # Only a speed-up.
+        internals.stop_timing_guards()
     torch.compile(lambda x: x.sin(), backend="aot_eager", fullgraph=True, dynamic=True)(torch.ones(4))
     torch.compiler.reset()
 

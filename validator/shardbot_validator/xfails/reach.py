@@ -17,6 +17,9 @@ from shardbot_validator.internals import xfails as internals
 from shardbot_validator.xfails import loading
 from shardbot_validator.xfails.tasks import Index, Mode, OpInfoCalls
 
+# Any other `repr` may hold an address, and so differ between runs.
+_PLAIN = (int, float, complex, str, torch.dtype, torch.memory_format, type(None))
+
 
 def _signature(value: object) -> str:
     if isinstance(value, torch.Tensor):
@@ -25,9 +28,7 @@ def _signature(value: object) -> str:
         return f"[{','.join(map(_signature, value))}]"
     if isinstance(value, dict):
         return _signature(list(value.items()))
-    # Any other `repr` may hold an address, and so differ between runs.
-    plain = int | float | complex | str | torch.dtype | torch.memory_format | None
-    return repr(value) if isinstance(value, plain) else type(value).__name__
+    return repr(value) if isinstance(value, _PLAIN) else type(value).__name__
 
 
 class _Recorder:
