@@ -3,11 +3,12 @@
 name: shardbot
 
 # A fork cannot edit a pull_request_target workflow, and only a job with no secret and a read-only token runs its code.
+# On a public repository this event is off until an Actions policy allows it: see docs/install.md.
 on: # zizmor: ignore[dangerous-triggers]
   pull_request_target:
-    types: [opened, synchronize, reopened, ready_for_review, edited]
+    types: [opened, synchronize, reopened, ready_for_review, edited, closed]
   issue_comment:
-    types: [created]
+    types: [created, deleted]
   merge_group:
 
 permissions: {}
@@ -18,6 +19,7 @@ jobs:
       checks: write
       contents: read
       pull-requests: write
+      statuses: write
     uses: OWNER/shardbot/.github/workflows/review.yml@0000000000000000000000000000000000000000
     with:
       package: git+https://github.com/OWNER/shardbot@0000000000000000000000000000000000000000

@@ -1,4 +1,4 @@
-"""What a worker takes of its machine: a device, a sandbox and a scratch folder."""
+"""What a worker, or a job of Actions, takes of its machine: a device, a sandbox and a scratch folder."""
 
 import contextlib
 import importlib.metadata
@@ -6,12 +6,13 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from shardbot.errors import UsageError
-from shardbot.runner.host import Launcher, launch_directly
+from shardbot.runner.host import Host, Launcher, launch_directly
 from shardbot.runner.sandbox import Limits, Sandbox
 from shardbot.settings import Settings
 
@@ -41,6 +42,11 @@ def claim_gpu(device: str) -> Iterator[int | None]:
                 yield gpu
             return
     raise UsageError(f"every GPU that the device {device} allows has a worker already")
+
+
+def host(settings: Settings, gpu: int | None, *, hidden: Sequence[Path]) -> Host:
+    made = Host(launcher=launcher(settings, gpu, hidden=hidden))
+    return replace(made, jobs=settings.jobs or made.jobs)
 
 
 def launcher(settings: Settings, gpu: int | None, *, hidden: Sequence[Path]) -> Launcher:

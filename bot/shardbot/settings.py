@@ -1,7 +1,7 @@
 """The service's settings, from a TOML file and the environment, read as people write them."""
 
-import codecs
 import difflib
+import json
 import os
 import re
 import textwrap
@@ -15,11 +15,19 @@ import platformdirs
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
 
 from shardbot.builds.settings import BuildSettings
 from shardbot.errors import UsageError
-from shardbot.github.gate import Gate
+from shardbot.gate.policy import Policy
+from shardbot.options import Options
 
 PREFIX = "SHARDBOT_"
 DEFAULT_FILE = Path("shardbot.toml")
@@ -27,16 +35,26 @@ _PATHS = ("private_key_file", "state_dir")
 _PEM = re.compile(r"-----BEGIN ([A-Z ]*PRIVATE KEY)-----(.*?)-----END \1-----", re.DOTALL)
 
 _AnyCase = BeforeValidator(lambda value: value.lower().replace("-", "_") if isinstance(value, str) else value)
+_Path = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 _Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX,
+        env_nested_delimiter="_",
+        env_nested_max_split=1,
+        env_ignore_empty=True,
+        enable_decoding=False,
+        validate_default=False,
+        frozen=True,
+        coerce_numbers_to_str=True,
+    )
 
     format: int = Field(default=1, ge=1, le=1)
 
     app_id: int | None = Field(default=None, gt=0)
-    private_key_file: Path | None = None
+    private_key_file: _Path | None = None
     private_key: SecretStr | None = None
     webhook_secret: SecretStr | None = None
     github_url: str = "https://api.github.com"
@@ -46,6 +64,7 @@ class Settings(BaseModel):
     mode: Annotated[Literal["advisory", "blocking"], _AnyCase] = "advisory"
     undecided: Annotated[Literal["neutral", "action_required"], _AnyCase] = "neutral"
     xfails_block: bool = False
+    losses_block: bool = False
     outsiders: Annotated[Literal["wait", "run"], _AnyCase] = "wait"
     commands_per_hour: int = Field(default=30, gt=0)
 
@@ -53,12 +72,14 @@ class Settings(BaseModel):
     port: int = Field(default=8080, ge=0, le=65535)
     public_url: str | None = None
     database_url: SecretStr | None = None
-    state_dir: Path = Field(default_factory=lambda: platformdirs.user_state_path("shardbot"))
+    state_dir: _Path = Field(default_factory=lambda: platformdirs.user_state_path("shardbot"))
 
     sandbox: bool = True
     device: Annotated[str, _AnyCase] = "auto"
     cpu_fallback: bool = False
     build: BuildSettings = BuildSettings()
+    budget: int = Field(default=Options().budget, gt=0)
+    jobs: int | None = Field(default=None, gt=0)
     memory_mib: int = Field(default=16384, ge=64)
     run_timeout_seconds: _Seconds = 7200
     worker_timeout_seconds: _Seconds = 60
@@ -98,8 +119,16 @@ class Settings(BaseModel):
             raise ValueError("it must be auto, cpu, cuda or cuda:N")
         return device
 
-    def gate(self) -> Gate:
-        return Gate(mode=self.mode, undecided=self.undecided, xfails_block=self.xfails_block, name=self.name)
+    def policy(self) -> Policy:
+        return Policy(
+            advisory=self.mode == "advisory",
+            undecided=self.undecided,
+            xfails_block=self.xfails_block,
+            losses_block=self.losses_block,
+            outsiders_run=self.outsiders == "run",
+            budget=self.budget,
+            name=self.name,
+        )
 
     def database(self) -> str:
         """The database's URL, for SQLAlchemy."""
@@ -123,27 +152,51 @@ class Settings(BaseModel):
         return self.webhook_secret.get_secret_value()
 
 
-def settings_file(given: Path | None = None, environ: Mapping[str, str] = os.environ) -> Path | None:
+def settings_file(given: Path | None = None) -> Path | None:
     """`given`, else `$SHARDBOT_CONFIG`, else ./shardbot.toml if it exists."""
-    named = _unquoted(environ.get(f"{PREFIX}CONFIG", ""))
+    named = _unquoted(os.environ.get(f"{PREFIX}CONFIG", ""))
     return given or (Path(named) if named else DEFAULT_FILE if DEFAULT_FILE.exists() else None)
 
 
-def load_settings(file: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
-    """The environment over the settings file."""
-    file = settings_file(file, environ)
-    values = _with_paths_from(file.parent, _read_file(file)) if file else {}
-    for name, value in _with_paths_from(Path(), _read_environment(environ)).items():
-        table = values.get(name)
-        values[name] = table | value if isinstance(table, dict) and isinstance(value, dict) else value
+def load_settings(file: Path | None = None, **flags: Any) -> Settings:
+    """A command's `flags` over the environment over the settings file."""
+    file = settings_file(file)
+    in_file = InitSettingsSource(Settings, _read_file(file) if file else {})
+    return _from_sources(InitSettingsSource(Settings, _tidied(flags)), _Environment(Settings), in_file)
+
+
+def settings_of(**flags: Any) -> Settings:
+    """A command's `flags` alone, read as any other setting is."""
+    return _from_sources(InitSettingsSource(Settings, _tidied(flags)))
+
+
+def _from_sources(*sources: PydanticBaseSettingsSource) -> Settings:
+    class Loaded(Settings):
+        @classmethod
+        def settings_customise_sources(cls, *_: Any, **__: Any) -> tuple[PydanticBaseSettingsSource, ...]:
+            return sources
+
     try:
-        return Settings.model_validate(values)
+        return Loaded()
     except ValidationError as error:
         first = error.errors()[0]  # Its message alone: the value could be a secret.
         name = ".".join(map(str, first["loc"]))
         if first["type"] == "extra_forbidden":
             raise _unknown(name, _names()) from None
         raise UsageError(f"the setting {name} is wrong: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+class _Environment(EnvSettingsSource):
+    """Our variables alone, without the quotes and spaces that env files leave around values."""
+
+    def __init__(self, model: type[BaseSettings]) -> None:
+        super().__init__(model)
+        known = [PREFIX + name.upper().replace(".", "_") for name in _names()]
+        for variable in os.environ.keys() - known:
+            # Only a near miss is an error: other programs, Kubernetes among them, also set variables with our prefix.
+            if variable.startswith(PREFIX) and _nearest(variable, known, cutoff=0.8):
+                raise _unknown(variable, known)
+        self.env_vars = {name.lower(): value for name in known if (value := _unquoted(os.environ.get(name, "")))}
 
 
 def _names(model: type[BaseModel] = Settings) -> list[str]:
@@ -159,9 +212,11 @@ def _read_file(file: Path) -> dict[str, Any]:
     # Text copied from a web page has no-break spaces, which TOML allows only in strings and comments.
     text = re.sub(r"(?m)^[^\"'#\n]+", lambda start: start[0].replace("\xa0", " "), _read_text(file))
     try:
-        return _tidied(tomllib.loads(text), never_empty=("mode", "undecided"))  # Their defaults open the gate.
+        values = _tidied(tomllib.loads(text), never_empty=("mode", "undecided"))  # Their defaults open the gate.
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{file} is not valid TOML: {error}; text needs straight quotes around it") from None
+    paths = {name: value for name in _PATHS if isinstance(value := values.get(name), str)}
+    return values | {name: file.parent / Path(path).expanduser() for name, path in paths.items()}
 
 
 def _tidied(table: Mapping[str, Any], *, never_empty: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -174,35 +229,16 @@ def _tidied(table: Mapping[str, Any], *, never_empty: tuple[str, ...] = ()) -> d
     return tidy
 
 
-def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
-    known = {PREFIX + name.upper().replace(".", "_"): name for name in _names()}
-    values: dict[str, Any] = {}
-    for variable, value in environ.items():
-        if variable in known:
-            table, _, name = known[variable].rpartition(".")
-            (values.setdefault(table, {}) if table else values)[name] = _unquoted(value)
-        # Only a near miss is an error: other programs, Kubernetes among them, also set variables with our prefix.
-        elif variable.startswith(PREFIX) and _nearest(variable, known, cutoff=0.8):
-            raise _unknown(variable, known)
-    return _tidied(values)
-
-
 def _unquoted(value: str) -> str:
     """Docker's `--env-file` keeps the quotes that a shell would remove."""
     value = value.strip()
-    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'" else value
-
-
-def _with_paths_from(folder: Path, values: dict[str, Any]) -> dict[str, Any]:
-    paths = {name: value for name in _PATHS if isinstance(value := values.get(name), str)}
-    return values | {name: (folder / Path(path).expanduser()).absolute() for name, path in paths.items()}
+    return value[1:-1].strip() if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'" else value
 
 
 def _read_text(file: Path) -> str:
     try:
         content = file.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return re.sub(r"\r+\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig")).rstrip("\x1a")
+        return re.sub(r"\r+\n?", "\n", content.decode(json.detect_encoding(content))).rstrip("\x1a")
     except OSError as error:
         shown = "the private key's file (for the key itself, set private_key)" if "BEGIN" in str(file) else file
         raise UsageError(f"cannot read {shown}: {error.strerror}") from None

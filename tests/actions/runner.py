@@ -1,5 +1,8 @@
 """Runs the `shardbot` steps of a workflow file as GitHub's runner would, each job in a folder of its own."""
 
+import contextlib
+import copy
+import functools
 import itertools
 import json
 import os
@@ -10,31 +13,45 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 from click.testing import CliRunner
 
+from shardbot.actions import review, update
 from shardbot.cli import main
-from tests.standin.service import ROOT, environment
+from shardbot.review import diff
+from tests.service import scripted
+from tests.standin.service import ROOT, Service, environment
 
 _RUN_IDS = itertools.count(1)
+
+
+@functools.cache
+def _parsed(path):
+    return yaml.safe_load((ROOT / path).read_text())
 
 
 class Run:
     """One run of a workflow. With `shell` false its commands are called in this process, which is much quicker."""
 
-    def __init__(self, folder, *, github=None, workflow="review.yml", settings="", values=None, shell=False):
+    def __init__(
+        self, folder, *, github=None, workflow="review.yml", settings="", values=None, shell=False, delivery=None
+    ):
         self.id = next(_RUN_IDS)
         self.folder = Path(folder, f"run-{self.id}")
         self.artifact = self.folder / "artifact"
         self.github, self.shell = github, shell
-        self.workflow = yaml.safe_load((ROOT / ".github/workflows" / workflow).read_text())
+        self.workflow = copy.deepcopy(_parsed(f".github/workflows/{workflow}"))
         self.values = {"inputs.package": "unused", "inputs.settings": settings, **(values or {})}
-        self.delivery = github and github.deliveries[-1]
+        self.delivery = delivery or (github and github.deliveries[-1])
+        self.granted = dict(_parsed("deploy/caller.yml"))["jobs"]["dtensor"]["permissions"]
 
     def all(self):
-        if self.job("plan").get("plan"):
-            self.job("review")
-            self.job("publish")
+        return self.finish() if self.job("plan").get("plan") else self
+
+    def finish(self):
+        self.job("review")
+        self.job("publish")
         return self
 
     def job(self, name, *, status=0):
@@ -69,9 +86,8 @@ class Run:
             "SHARDBOT_CONFIG": "",
         }
         if github := self.github:
-            granted = {
-                key.replace("-", "_"): level for key, level in self.workflow["jobs"][name]["permissions"].items()
-            }
+            permissions = self.workflow["jobs"][name].get("permissions", self.granted)
+            granted = {key.replace("-", "_"): level for key, level in permissions.items()}
             self.values["github.token"] = github.issue_token(permissions=granted, token=f"ghs_{self.id}_{name}")
             (folder / "event.json").write_text(json.dumps(self.delivery.payload))
             variables |= {
@@ -82,6 +98,49 @@ class Run:
                 "GITHUB_REPOSITORY": github.repository,
             }
         return variables
+
+
+class Actions:
+    """The route as a whole, with the ways of `Service`. A plan runs at its event, and the rest when a test waits."""
+
+    check, report, replies = Service.check, Service.report, Service.replies
+
+    def __init__(self, github, folder, **settings):
+        self.github, self.folder, self.waiting = github, folder, []
+        given = {"mode": "blocking", "sandbox": False} | settings
+        self.settings = "\n".join(f"{name} = {json.dumps(value)}" for name, value in given.items())
+        github.on_delivery = self._plan
+
+    def _plan(self, delivery):
+        run = Run(self.folder, github=self.github, settings=self.settings, delivery=delivery)
+        if run.job("plan").get("plan"):
+            self.waiting.append(run)
+
+    def settle(self):
+        while self.waiting:
+            self.waiting.pop(0).finish()
+
+    def reach(self, pause):
+        """A review that has not begun is as good as one that is held."""
+
+    def ask(self, number, text, **who):
+        earlier = len(self.waiting)
+        comment_id = self.github.comment(number, text, **who)
+        while self.waiting[earlier:]:
+            self.waiting.pop().finish()
+        [reply] = self.replies(number, comment_id)
+        return reply.partition("\n")[2]
+
+
+@contextlib.contextmanager
+def scripted_actions(folder):
+    """Steps in this process get the scripted review, and do not wait for other workflow runs or for GitHub."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(diff, "diff_change", scripted.diff_change)
+        patch.setattr(update, "SETTLE_SECONDS", 0)
+        patch.setattr(review, "ASK_GITHUB_SECONDS", 0)
+        patch.setenv("SHARDBOT_CACHE", str(folder / "cache"))
+        yield
 
 
 def _in_bash(script, env, folder):

@@ -1,23 +1,28 @@
-"""From GitHub's event files, through the steps of review.yml, to the stand-in. The review itself is scripted."""
+"""From GitHub's event files, through the steps of review.yml, to the stand-in: what only Actions has.
 
+The review itself is scripted. tests/gate has the conversations of both routes.
+"""
+
+import copy
 import json
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
-from shardbot.review import diff
-from tests.actions.runner import Run
+from shardbot.actions import review, update
+from tests.actions.runner import Run, scripted_actions
 from tests.service import scripted
-from tests.service.pulls import RULES, commit, open_pull, push
+from tests.service.pulls import RULES, Pause, commit, open_pull, push
 from tests.standin import Fault, StandIn
+
+STATUS = "shardbot / may merge"
 
 
 @pytest.fixture
-def github(tmp_path, monkeypatch):
-    monkeypatch.setattr(diff, "diff_change", scripted.diff_change)
-    monkeypatch.setenv("SHARDBOT_CACHE", str(tmp_path / "cache"))
+def github(tmp_path):
     subprocess.run(["git", "init", "-q", "-b", "main", tmp_path / "origin"], check=True)
-    with StandIn(tmp_path / "origin") as github:
+    with scripted_actions(tmp_path), StandIn(tmp_path / "origin") as github:
         github.set_branch("main", github.commit(None, {RULES: ""}))
         yield github
 
@@ -39,8 +44,7 @@ def ask(github, start):
 
 
 def conclusion(github, head):
-    [check] = github.checks_on(head)
-    return check["conclusion"]
+    return github.check_on(head)["conclusion"]
 
 
 def report(github, number):
@@ -59,47 +63,18 @@ def test_a_wrong_rule_is_blocked_and_the_fix_edits_the_same_comment(github, star
     fixed = push(github, number)
     start().all()
     assert conclusion(github, fixed) == "success"
-    assert "No new incorrect" in report(github, number)
+    assert "Blocked" not in report(github, number)
 
 
-def test_advisory_mode_is_never_worse_than_neutral(github, start):
-    _, head = open_pull(github, "wrong amax")
+def test_advisory_mode_never_holds_up_a_merge_even_if_publishing_never_happens(github, start):
+    number, head = open_pull(github, "wrong amax")
+    (run := start("advisory")).job("plan")
+    assert (conclusion(github, head), github.statuses[head]) == ("neutral", {STATUS: "success"})
+    run.finish()
+    github.comment(number, "@shardbot validate")
     start("advisory").all()
-    assert conclusion(github, head) == "neutral"
-
-
-def test_unrelated_prs_and_drafts_get_a_check_but_no_run_and_no_comment(github, start):
-    for head, draft, wanted in (
-        (github.commit("main", {"a.md": ""}), False, "success"),
-        (commit(github), True, "neutral"),
-    ):
-        number = github.open_pull(head, draft=draft)
-        assert start().job("plan") == {}
-        assert (conclusion(github, head), github.comments_on(number)) == (wanted, [])
-
-
-def test_an_outsiders_pr_waits_for_a_maintainer_and_then_runs_on_every_push(github, start, ask):
-    number, head = open_pull(github, "wrong amax", author="stranger")
-    assert start().job("plan") == {}
-    assert "waiting for a maintainer" in report(github, number)
-    assert "cannot run until" in ask(number, "@shardbot validate", by="stranger")
-    assert "Blocked" in ask(number, "@shardbot validate")
-    assert conclusion(github, head) == "failure"
-    assert "Only this PR's author" in ask(number, "@shardbot validate", by="bystander")
-    head = push(github, number)
-    start().all()
-    assert conclusion(github, head) == "success"
-
-
-def test_a_run_of_named_ops_can_add_a_block_but_not_clear_one(github, start, ask):
-    number, head = open_pull(github, "hidden amax")
-    start().all()
-    assert "Blocked" in ask(number, "@ShardBot  validate `amax`\r\nthanks")
-    assert conclusion(github, head) == "failure"
-    reply = ask(number, "@shardbot validate squeeze --dtype float64")
-    assert "| `squeeze` |" in reply
-    assert "Options: float64" in reply
-    assert conclusion(github, head) == "failure"
+    assert [check["conclusion"] for check in github.checks_on(head)] == ["neutral"]
+    assert "Would block" in report(github, number)
 
 
 def test_comments_that_need_no_run_start_none(github, ask):
@@ -108,19 +83,6 @@ def test_comments_that_need_no_run_start_none(github, ask):
     assert "Did you mean `validate`?" in ask(number, "@shardbot valdiate")
     assert ask(number, "> @shardbot validate") == ""
     assert github.checks_on(head) == []
-
-
-def test_only_a_maintainers_waiver_counts_and_it_outlasts_a_push(github, start, ask):
-    number, head = open_pull(github, "wrong amax")
-    assert "Only people with write permission" in ask(number, "@shardbot waive id-amax mine", by="stranger")
-    assert "Did you mean `id-amax`?" in ask(number, "@shardbot waive id-amx known")
-    assert conclusion(github, head) == "failure"
-    assert "is waived by `maintainer`" in ask(number, "@shardbot waive id-amax known")
-    assert conclusion(github, head) == "success"
-    head = push(github, number, "wrong amax")
-    start().all()
-    assert conclusion(github, head) == "success"
-    assert "**Waived** by `maintainer`: known" in report(github, number)
 
 
 @pytest.mark.parametrize(
@@ -143,13 +105,6 @@ def test_a_report_that_is_absent_or_wrong_is_not_validated(github, start, forge,
     assert said in report(github, number)
 
 
-def test_a_review_that_cannot_start_says_why(github, start):
-    number, _ = open_pull(github)
-    github.comment(number, "@shardbot validate sqeeze")
-    start().all()
-    assert "did you mean squeeze?" in github.comments_on(number)[-1]["body"]
-
-
 def test_a_late_result_never_overwrites_a_newer_one(github, start):
     number, old = open_pull(github, "wrong amax")
     (late := start()).job("plan")
@@ -161,7 +116,7 @@ def test_a_late_result_never_overwrites_a_newer_one(github, start):
     late.job("publish")
     cancelled.job("publish")
     assert (conclusion(github, old), conclusion(github, new)) == ("neutral", "success")
-    assert "No new incorrect" in report(github, number)
+    assert "Blocked" not in report(github, number)
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["lower first", "upper first"])
@@ -176,11 +131,71 @@ def test_the_top_of_a_stack_is_held_whichever_pr_finishes_first(github, start, o
     for index in order:
         runs[index].all()
     assert conclusion(github, upper) == "failure"
-    assert "held by #1" in github.checks_on(upper)[0]["output"]["title"]
+    assert "#1" in github.check_on(upper)["output"]["title"]
 
 
-def test_a_merge_queue_gets_its_check_and_no_comment(github, start):
-    number, _ = open_pull(github)
-    github.queue_for_merge(number, merged := commit(github, "wrong amax"))
+def test_a_status_says_what_the_check_does_and_a_caller_need_not_allow_it(github, start):
+    number, head = open_pull(github, "wrong amax")
+    (run := start()).job("plan")
+    assert github.statuses[head] == {STATUS: "pending"}
+    run.finish()
+    assert github.statuses[head] == {STATUS: "failure"}
+    head = push(github, number, "wrong amax")
+    run = start()
+    run.granted = {name: level for name, level in run.granted.items() if name != "statuses"}
+    run.all()
+    assert (conclusion(github, head), head in github.statuses) == ("failure", False)
+
+
+def test_a_review_ends_soon_after_a_block_so_that_it_can_be_shown(github, start, tmp_path, monkeypatch):
+    monkeypatch.setattr(review, "AFTER_A_BLOCK_SECONDS", 0)
+    number, head = open_pull(github, "wrong amax", Pause(tmp_path).after_faults)
     start().all()
-    assert (conclusion(github, merged), github.comments_on(number)) == ("failure", [])
+    assert conclusion(github, head) == "failure"
+    assert "stopped early" in report(github, number)
+
+
+def test_a_review_job_that_is_killed_leaves_what_it_had_confirmed(github, start, monkeypatch):
+    def killed(change, options, host):
+        scripted.diff_change(change, options, host)
+        raise SystemExit(137)
+
+    monkeypatch.setattr(review.diff, "diff_change", killed)
+    number, head = open_pull(github, "wrong amax")
+    (run := start()).job("plan")
+    run.job("review", status=137)
+    run.job("publish")
+    assert conclusion(github, head) == "failure"
+    assert "ended before the review did" in report(github, number)
+
+
+def test_a_result_that_another_workflow_run_overwrites_is_written_again(github, start, monkeypatch):
+    _, head = open_pull(github, "wrong amax")
+    (run := start()).job("plan")
+    stale = [{key: copy.deepcopy(github.check_on(head)[key]) for key in ("output", "conclusion")}]
+    monkeypatch.setattr(
+        update, "time", SimpleNamespace(sleep=lambda _: stale and github.check_on(head).update(stale.pop()))
+    )
+    run.finish()
+    assert (stale, conclusion(github, head)) == ([], "failure")
+
+
+def test_a_second_pr_at_one_commit_does_not_clear_the_block_of_the_first(github, start):
+    github.set_branch("shared", faulty := commit(github, "wrong amax"))
+    github.open_pull(head := commit(github, "wrong amax", parent=faulty))
+    start().all()
+    github.open_pull(head, base="shared")
+    start().all()
+    assert github.check_on(head)["history"] == [None, "failure"]
+
+
+def test_data_in_anyone_elses_comment_is_not_believed(github, start, ask):
+    number, _ = open_pull(github, "wrong amax")
+    start().all()
+    genuine = ask(number, "@shardbot waive id-amax on purpose")
+    other, head = open_pull(github, "wrong amax", f"says {genuine.splitlines()[-1]}")
+    run = start()
+    github.comment(other, genuine, by="stranger")
+    run.all()
+    ask(other, "@shardbot validate")
+    assert conclusion(github, head) == "failure"

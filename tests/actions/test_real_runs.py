@@ -1,5 +1,8 @@
 """The workflows' own scripts, in bash, with real torch."""
 
+import os
+import subprocess
+
 import pytest
 import yaml
 
@@ -20,8 +23,8 @@ def test_a_command_on_a_wrong_rule_goes_through_the_sandbox_to_a_failing_check(t
         Run(tmp_path, github=github, settings="mode = 'blocking'\ndevice = 'cpu'", shell=True).all()
         reply = github.comments_on(number)[-1]["body"]
     assert "Blocked" in reply
-    assert "| `aten.amin.default(" in reply
-    assert [check["conclusion"] for check in github.checks_on(head)] == ["failure"]
+    assert "MISMATCH" in reply
+    assert github.check_on(head)["conclusion"] == "failure"
 
 
 def test_the_audit_compares_the_newest_nightly_with_the_one_before(tmp_path):
@@ -42,7 +45,7 @@ def test_the_audit_compares_the_newest_nightly_with_the_one_before(tmp_path):
         for day in (2, 3):  # The oldest is no working torch, so the audit would not pass on it.
             index.publish(f"2.14.0.dev2026010{day}", "a" * 40, runs=True)
         run = audit(0)
-    assert "No new incorrect results" in (run.folder / "audit/summary").read_text()
+    assert "✅" in (run.folder / "audit/summary").read_text()
     assert "aten.neg.default" in (run.artifact / "report.html").read_text()
 
 
@@ -51,4 +54,20 @@ def test_no_job_checks_a_pr_out_and_the_one_that_runs_its_code_can_only_read(nam
     job = yaml.safe_load((ROOT / ".github/workflows/review.yml").read_text())["jobs"][name]
     assert "checkout" not in str(job)
     assert "secrets" not in str(job)
-    assert ("actions review" in str(job)) == (job["permissions"] == {"contents": "read"})
+    assert ("actions review" in str(job)) == (set(job.get("permissions", {}).values()) == {"read"})
+
+
+@pytest.mark.parametrize("name", ["plan", "review", "publish"])
+def test_no_job_is_cancelled_and_none_fails_in_advisory_mode(name):
+    workflow = yaml.safe_load((ROOT / ".github/workflows/review.yml").read_text())
+    job = workflow["jobs"][name]
+    assert "concurrency" not in workflow | job
+    assert sum(step["timeout-minutes"] for step in job["steps"]) < job["timeout-minutes"]
+    verdicts = [step for step in job["steps"] if not step.get("continue-on-error")]
+    assert len(verdicts) == (name != "review")
+    fails = {"": False, 'mode = "advisory" # not blocking': False, "# mode = 'blocking'": False}
+    fails |= {'name = "x"\r\nmode="Blocking"': True, "SHARDBOT_MODE = 'blocking'": True}
+    for step in verdicts:
+        for settings, expected in fails.items():
+            done = subprocess.run(["bash", "-e", "-c", step["run"]], env=os.environ | {"SETTINGS": settings})
+            assert bool(done.returncode) == expected, settings

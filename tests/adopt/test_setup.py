@@ -111,6 +111,6 @@ def test_the_manifest_in_deploy_is_the_one_that_setup_sends():
 
 
 def test_the_annotated_settings_file_has_every_setting_at_its_default():
-    assert load_settings(DEPLOY / "shardbot.toml", {}) == Settings()
+    assert load_settings(DEPLOY / "shardbot.toml").model_dump() == Settings().model_dump()
     every = tomllib.loads(re.sub(r"^# (?=\w+ = )", "", (DEPLOY / "shardbot.toml").read_text(), flags=re.MULTILINE))
     assert (set(every), set(every["build"])) == (set(Settings.model_fields), set(BuildSettings.model_fields))

@@ -45,6 +45,11 @@ class Postgres:
     def stop(self):
         self._control("stop", "--mode=fast")
 
+    def run(self, program, *arguments, stdin=None):
+        """The output of one of PostgreSQL's client programs."""
+        command = [Path(self._pg_ctl).resolve().with_name(program), *arguments, self.url]
+        return subprocess.run(command, input=stdin, check=True, capture_output=True, text=True).stdout
+
     def _control(self, *arguments):
         command = [self._pg_ctl, *arguments, "--silent", "--pgdata", f"{self._folder}/data"]
         subprocess.run(command, user=self._user, cwd=self._folder, check=True, stdout=subprocess.DEVNULL)

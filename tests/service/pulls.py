@@ -40,6 +40,7 @@ class Pause:
     def __init__(self, folder):
         self._file = folder / f"pause-{uuid.uuid4().hex}"
         self.line = f"wait {self._file}"
+        self.after_faults = f"linger {self._file}"
 
     def workers(self):
         """The process IDs of those that have reached it."""
@@ -47,3 +48,26 @@ class Pause:
 
     def end(self):
         self._file.touch()
+
+    def again(self):
+        for file in self._file.parent.glob(f"{self._file.name}*"):
+            file.unlink()
+
+
+def open_stack(github, lower_script, upper_files, **lower_options):
+    """Two PRs as ghstack makes them, the upper one announced first. Returns the lower's number and the upper's head."""
+    upper_number = len(github.pulls) + 1
+    listed = "Stack from [ghstack](https://github.com/ezyang/ghstack) (oldest at bottom):\r\n* {}#{}\r\n* {}#{}\r\n"
+    lower = github.commit(commit(github, *lower_script), {"torch/helper.py": "from below"})
+    bases = [f"gh/maintainer/{upper_number + offset}/base" for offset in (0, 1)]
+    github.set_branch(bases[0], lower)
+    github.set_branch(bases[1], "main")
+    upper = github.commit(lower, upper_files)
+    deliver, github.on_delivery = github.on_delivery, (held := []).append  # So that both exist when either is read.
+    github.open_pull(upper, base=bases[0], body=listed.format("__->__ ", upper_number, "", upper_number + 1))
+    body = listed.format("", upper_number, "__->__ ", upper_number + 1)
+    number = github.open_pull(lower, base=bases[1], body=body, **lower_options)
+    github.on_delivery = deliver
+    for delivery in held:
+        deliver(delivery)
+    return number, upper

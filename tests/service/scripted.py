@@ -4,7 +4,8 @@ wrong OP        a new wrong rule            hidden OP     one that shows only wh
 ops N           N more affected ops         says TEXT     the detail of each finding
 wait FILE       until that file exists      undecided     the head does not import
 raise           the job fails               die           the worker is killed
-sleep SECONDS   the review takes that long
+sleep SECONDS   the review takes that long  linger FILE   as wait, once its faults are confirmed
+cause ID        the ID of every finding     loses OP      a rule that the base had
 garble          the report is malformed     run CODE      Python, started as a tree's code would be
 
 A PR that changes a DTensor file whose name starts with `_`, as most real ones do, gets the real review.
@@ -23,8 +24,10 @@ from shardbot.review import diff
 from shardbot.review.verdict import decide
 from shardbot.trees.changes import DTENSOR
 from shardbot_validator.report import Report, Run
-from shardbot_validator.report.rules import Counts, Finding, OpResult, SourceLine
+from shardbot_validator.report.rules import Counts, Finding, OpResult, RuleChange, SourceLine
 from tests.service.pulls import RULES
+
+RULE = "S(0) -> S(0)"
 
 
 def _said(files, verb):
@@ -41,12 +44,9 @@ def affected_ops(change, options, host):
 
 def diff_change(change, options, host):
     head, notes = change.head, [f"Options: {options.dtype} {options.world_size} {options.max_samples}"]
+    notes += [f"Budget {options.budget}, jobs {host.jobs}"]
     notes += [f"Worker {os.getpid()}", f"Read: {' '.join(sorted(Path(path).stem for path in head))}"]
-    for file in _said(head, "wait"):
-        Path(f"{file}.started-by-{os.getpid()}").touch()
-        while not Path(file).exists():
-            if host.cancelled.wait(0.05):
-                raise Cancelled
+    _wait_for(_said(head, "wait"), host)
     time.sleep(sum(map(float, _said(head, "sleep"))))
     notes += [_run(code, host) for code in _said(head, "run")]
     if _said(head, "raise"):
@@ -59,10 +59,10 @@ def diff_change(change, options, host):
         ops = []
     findings = [
         Finding(
-            id=f"id-{op}",
+            id="".join(_said(head, "cause")) or f"id-{op}",
             op=f"aten.{op}.default",
             kind="incorrect",
-            rule="S(0) -> S(0)",
+            rule=RULE,
             change="new",
             blocking=True,
             detail="".join(_said(head, "says")),
@@ -77,9 +77,32 @@ def diff_change(change, options, host):
         run=Run(command="diff", base=change.base_commit, head=change.head_commit, device=options.device),
         ops=[OpResult(op=f"aten.{op}.default", correct=7, incorrect=int(op in wrong), base=Counts()) for op in ops],
         findings=findings,
+        rule_changes=[
+            RuleChange(
+                id=f"lost-{op}", op=f"aten.{op}.default", rule=RULE, change="lost", blocking=options.losses_block
+            )
+            for op in _said(head, "loses")
+        ],
         notes=[7] if _said(head, "garble") else notes,
     )
+    if findings:
+        host.found(decide(report))
+    _wait_for(_said(head, "linger"), host)
     return decide(report)
+
+
+def _wait_for(files, host):
+    for file in files:
+        Path(f"{file}.started-by-{os.getpid()}").touch()
+        while not Path(file).exists():
+            if host.cancelled.wait(0.05):
+                raise Cancelled
+
+
+def _set_clock_back_by(file):
+    """As many seconds as the file has bytes."""
+    real = time.time
+    time.time = lambda: real() - file.stat().st_size
 
 
 def _run(code, host):
@@ -103,4 +126,6 @@ if __name__ == "__main__":
     diff.affected_ops = _either(affected_ops, diff.affected_ops)
     diff.diff_change = _either(diff_change, diff.diff_change)
     machine.gpus = lambda: [int(gpu) for gpu in os.environ.get("SCRIPTED_GPUS", "").split()]
+    if "SCRIPTED_CLOCK" in os.environ:
+        _set_clock_back_by(Path(os.environ["SCRIPTED_CLOCK"]))
     main(prog_name="shardbot")

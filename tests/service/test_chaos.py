@@ -6,10 +6,11 @@ import random
 import time
 
 from tests.checkout import TORCH
-from tests.service.pulls import open_pull, push, scripted_service, scripted_worker
+from tests.service.pulls import open_pull, open_stack, push, scripted_service, scripted_worker
 from tests.standin import Fault
 
 PULLS = 50
+STACKS = 4
 SEED = 5
 REAL = "torch/distributed/tensor/_ops/_math_ops.py"
 
@@ -23,6 +24,7 @@ class Storm:
         self._deliveries, self._requests = random.Random(SEED), random.Random(SEED)
         self.late = []
         self.faults = 0
+        self.git_down_until = 0
         monkeypatch.setattr(github, "on_delivery", self._deliver)
         monkeypatch.setattr(github, "next_fault", self._fault)
 
@@ -34,6 +36,8 @@ class Storm:
             self.late.append(delivery)
 
     def _fault(self, request_line):
+        if ".git/" in request_line and time.monotonic() < self.git_down_until:
+            return Fault("", 503)
         # A failed fetch starts again from its first request, so git gets fewer faults.
         if not self.raging or self._requests.random() > (0.005 if ".git/" in request_line else 0.06):
             return None
@@ -51,43 +55,63 @@ def test_every_pr_ends_with_one_comment_and_the_right_check(github, postgres, tm
     with contextlib.ExitStack() as stack:
         bot = stack.enter_context(scripted_service(github, tmp_path, "--no-worker", **shared, **own))
         workers = [stack.enter_context(scripted_worker(postgres, tmp_path, **shared, cache=cache)) for _ in range(2)]
-        expected, heads, asked = {}, [], []
+        wrong, below, heads, asked = {}, {}, [], []
 
-        def script():
-            wrong = deeds.random() < 0.5
-            return "failure" if wrong else "success", ["sleep 0.2", *(["wrong amax"] if wrong else [])]
+        def script(number):
+            wrong[number] = deeds.random() < 0.5
+            return ["sleep 0.2", *(["wrong amax"] if wrong[number] else [])]
 
-        plan = ["open"] * (PULLS - 2) + ["push"] * 30 + ["command"] * 20 + ["reopen"] * 5 + ["expire"] * 3
-        plan += ["kill listener"] * 2 + ["kill worker"] * 3
+        plan = ["open"] * (PULLS - 4 - 2 * STACKS) + ["stack"] * STACKS + ["push"] * 30 + ["command"] * 20
+        plan += ["reopen"] * 5 + ["expire"] * 3 + ["git outage"] * 2 + ["waive"] * 8
+        plan += ["kill listener", "restart listener", "kill worker", "kill worker", "restart worker", "restart worker"]
         deeds.shuffle(plan)
+        waived = set()
         for deed in ["open", *plan]:
-            number = deeds.choice(list(expected) or [None])
-            conclusion, lines = script()
-            if deed in ("open", "push"):
-                number, head = open_pull(github, *lines) if deed == "open" else (number, push(github, number, *lines))
-                expected[number] = conclusion
+            number = deeds.choice([it for it in wrong if it not in waived and it not in below] or [None])
+            if deed == "open":
+                heads.append(open_pull(github, *script(len(github.pulls) + 1))[1])
+            elif deed == "stack":
+                upper = len(github.pulls) + 1
+                below[upper], head = open_stack(github, script(upper + 1), {"README.md": str(upper)})
+                wrong[upper] = False
                 heads.append(head)
+            elif deed == "push":
+                heads.append(push(github, number, *script(number)))
             elif deed == "command":
                 text = deeds.choice(["validate", "validate squeeze", "help"])
                 asked.append((number, github.comment(number, f"@shardbot {text}")))
+            elif deed == "waive":  # As a maintainer would: only what they can see blocking.
+                for number in [it for it in wrong if wrong[it] and it not in waived and shows_block(github, it)][:1]:
+                    asked.append((number, github.comment(number, "@shardbot waive id-amax on purpose")))
+                    waived.add(number)
             elif deed == "reopen":
                 github.close(number)
                 github.reopen(number)
             elif deed == "expire":
                 github.tokens.clear()
+            elif deed == "git outage":
+                storm.git_down_until = time.monotonic() + 8
             else:
-                victim = bot if deed == "kill listener" else deeds.choice(workers)
-                victim.kill()
+                victim = bot if deed.endswith("listener") else deeds.choice(workers)
+                victim.kill() if deed.startswith("kill") else victim.stop()
                 victim.start()
             time.sleep(0.2)
-        expected[github.open_pull(real_wrong_rule(github))] = "failure"
+        # However slow the machine, one waiver is given, and holds a PR above it up no longer.
+        upper = len(github.pulls) + 1
+        below[upper], _ = open_stack(github, ["wrong amax"], {"README.md": "last"})
+        wrong |= {upper: False, below[upper]: True}
+        bot.until(lambda: shows_block(github, below[upper]), timeout=1500)
+        asked.append((below[upper], github.comment(below[upper], "@shardbot waive id-amax on purpose")))
+        waived.add(below[upper])
+        wrong[real := github.open_pull(real_wrong_rule(github))] = True
+        blocked = {number for number in wrong if wrong[number]} - waived
+        expected = {n: "failure" if {n, below.get(n)} & blocked else "success" for n in wrong}
         for delivery in reversed(storm.late):
             github.deliver(delivery)
 
         def conclusions():
-            return {
-                n: [run["conclusion"] for run in github.checks_on(github.pulls[n]["head"]["sha"])] for n in expected
-            }
+            checks = {n: github.checks_on(github.pulls[n]["head"]["sha"]) for n in expected}
+            return {n: [run["conclusion"] for run in runs[-1:]] for n, runs in checks.items()}
 
         def done():
             ended = all(runs and all(runs) for runs in conclusions().values())
@@ -103,12 +127,20 @@ def test_every_pr_ends_with_one_comment_and_the_right_check(github, postgres, tm
     assert storm.faults > 50
     assert conclusions() == {number: [conclusion] for number, conclusion in expected.items()}
     for number, conclusion in expected.items():
-        [comment] = github.bot_comments(number)
-        assert ("### ❌ Blocked" if conclusion == "failure" else "### ✅") in comment["body"]
-        assert f"Head `{github.pulls[number]['head']['sha'][:7]}`" in comment["body"]
-    assert "| Whole | Rank 0 |" in comment["body"]
+        head = github.pulls[number]["head"]["sha"]
+        assert github.merge_bot_would(head) == ("refuse" if conclusion == "failure" else "merge")
+        comments = [comment["body"] for comment in github.bot_comments(number)]
+        assert len(comments) == 1 or (number in below and conclusion == "success" and not comments)
+        assert all(("Blocked" in comment) == (conclusion == "failure") for comment in comments)
+        assert number in below or head[:7] in comments[0]
+    assert "MISMATCH" in github.bot_comments(real)[0]["body"]
     assert [len(bot.replies(*command)) for command in asked] == [1] * len(asked)
-    assert all(len(runs := github.checks_on(head)) <= 1 and all(run["conclusion"] for run in runs) for head in heads)
+    assert all(run["conclusion"] for head in heads for run in github.checks_on(head))
+
+
+def shows_block(github, number):
+    head = github.pulls[number]["head"]["sha"]
+    return any("Blocked" in it["body"] and head[:7] in it["body"] for it in github.bot_comments(number))
 
 
 def real_wrong_rule(github):

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from shardbot.github.client import Annotation, Check, Client
+from shardbot.github.client import Client
 from shardbot.github.connection import AppConnection, GitHubError, TokenConnection, rate_limit_seconds
+from shardbot.github.records import Pull
+from shardbot.render.display import Annotation, Check
 from tests.service.needs import require_npm_package
 from tests.standin import Fault, eventually, openapi
 from tests.standin.server import Exchange
@@ -76,6 +78,25 @@ def test_a_retried_check_is_one_check_with_each_annotation_once(github, client, 
     client.put_check(head, "shardbot", replace(FAILED, annotations=(NOTE, replace(NOTE, line=9))), external_id="1")
     [check] = github.checks_on(head)
     assert [note["start_line"] for note in check["annotations"]] == [3, 9]
+
+
+def test_a_completed_check_cannot_be_reopened_so_a_new_one_is_made_and_the_old_cannot_hide_it(github, client, head):
+    passed, running = (Check(conclusion=conclusion, title="t", summary="s") for conclusion in ("success", None))
+    [first] = client.put_check(head, "shardbot", passed)
+    client.connection.call(github.repository, "PATCH", f"/check-runs/{first.id}", {"status": "in_progress"})
+    assert github.check_on(head)["conclusion"] == "success"
+    client.put_check(head, "shardbot", running, known=[])  # As after the loss of the database.
+    client.put_check(head, "shardbot", FAILED, known=[])
+    assert [run["conclusion"] for run in github.checks_on(head)] == ["cancelled", "failure"]
+    client.put_check(head, "shardbot", replace(running, advisory=True))
+    assert [run["conclusion"] for run in github.checks_on(head)] == ["neutral", "neutral", None]
+
+
+def test_a_pr_deep_in_a_long_stack_has_its_neighbours():
+    branch = {"ref": "gh/me/1/base", "sha": "a" * 40}
+    body = "".join(f"* #{number}\n" for number in range(300, 0, -1))
+    pull = Pull(number=150, state="open", body=body, head=branch, base=branch)
+    assert (pull.below, pull.above) == (list(range(149, 49, -1)), list(range(151, 251)))
 
 
 def test_a_workflow_token_publishes_beside_the_app(github, client, head, number):

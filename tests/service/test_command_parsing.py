@@ -32,6 +32,10 @@ COMMANDS = {
         Validate(ops=("mm",), dtype="bfloat16", world_size=4, max_samples=3),
     ),
     "waiver": ("@shardbot Waive `A1B2`: fixed in the next PR", Waive("a1b2", "fixed in the next PR")),
+    "waiver with links": (
+        "@shardbot waive a1b2 see [the issue](https://example.invalid/1) and <https://example.invalid/2>",
+        Waive("a1b2", "see the issue (https://example.invalid/1) and https://example.invalid/2"),
+    ),
     "help": ("@shardbot help", Help()),
     "a bare mention": ("@shardbot", Help()),
     "misspelt command": ("@shardbot valdiate mm", Mistake("There is no command", "valdiate", "validate")),
@@ -72,8 +76,8 @@ def test_a_mention_is_not_always_a_command(comment):
 
 
 def test_only_a_bare_validate_may_replace_the_verdict():
-    assert Validate().reruns_gate
-    assert not any(command.reruns_gate for command in (SQUEEZE, Validate(max_samples=1), Validate(dtype="bool")))
+    assert Validate().is_full
+    assert not any(command.is_full for command in (SQUEEZE, Validate(max_samples=1), Validate(dtype="bool")))
 
 
 @settings(derandomize=True, deadline=None)

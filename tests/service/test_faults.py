@@ -4,12 +4,21 @@ import math
 
 import pytest
 
-from tests.service.pulls import commit, open_pull, scripted_service
+from tests.service.pulls import commit, open_pull, push, scripted_service
 from tests.standin import Fault
 
 
 @pytest.fixture(scope="module")
-def bot(github, tmp_path_factory):
+def clock(tmp_path_factory):
+    """The service's clock is behind by as many seconds as this file has bytes."""
+    (file := tmp_path_factory.mktemp("clock") / "behind").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SCRIPTED_CLOCK", str(file))
+        yield file
+
+
+@pytest.fixture(scope="module")
+def bot(github, tmp_path_factory, clock):
     with scripted_service(github, tmp_path_factory.mktemp("bot"), sweep_seconds=1) as bot:
         yield bot
 
@@ -68,11 +77,10 @@ def test_the_listener_starts_and_stores_while_github_is_down(github, bot):
     assert len(bot.replies(number, comment)) == 1
 
 
-@pytest.mark.parametrize("ending", ["kill", "stop"])
-def test_a_service_that_ends_mid_run_finishes_the_run_after_a_restart(github, bot, pause, ending):
+def test_a_service_that_is_killed_mid_run_finishes_the_run_after_a_restart(github, bot, pause):
     number, head = open_pull(github, pause.line, "wrong amax")
     bot.until(pause.workers)
-    getattr(bot, ending)()
+    bot.kill()
     pause.end()
     bot.start()
     assert concluded(bot, head) == "failure"
@@ -87,9 +95,28 @@ def test_a_job_that_keeps_failing_ends_as_not_validated_and_the_next_pr_is_serve
     assert concluded(bot, open_pull(github)[1]) == "success"
 
 
-def test_a_rerun_that_cannot_tell_leaves_the_block(github, bot):
-    number, head = open_pull(github, "wrong amax")
-    assert concluded(bot, head) == "failure"
-    github.faults.append(Fault(r"\.git/", 500, times=math.inf))
-    assert "Not validated" in bot.ask(number, "@shardbot validate")
-    assert bot.check(head)["conclusion"] == "failure"
+def test_a_fault_blocks_as_soon_as_it_is_confirmed_and_orderly_restarts_cost_the_review_nothing(github, bot, pause):
+    number, head = open_pull(github, "wrong amax", pause.after_faults)
+    bot.until(lambda: github.merge_bot_would(head) == "refuse")
+    assert "has not ended" in github.bot_comments(number)[0]["body"]
+    assert "amax" in bot.request(github.check_on(head)["details_url"].removeprefix(bot.url))[1]
+    for _ in range(4):
+        bot.stop()
+        bot.start()
+        bot.until(lambda: bot.process.pid in pause.workers())
+    pause.end()
+    assert bot.check(head)["history"] == [None, "failure", "failure"]
+    assert "Retry" not in bot.report(number)
+
+
+def test_after_the_clock_steps_back_pushes_get_their_checks_whether_announced_or_not(github, bot, clock, monkeypatch):
+    number, head = open_pull(github)
+    assert concluded(bot, head) == "success"
+    clock.write_bytes(bytes(3600))
+    try:
+        assert concluded(bot, push(github, number, "wrong amax")) == "failure"
+        assert "is waived" in bot.ask(number, "@shardbot waive id-amax on purpose")
+        monkeypatch.setattr(github, "on_delivery", lambda delivery: None)
+        assert concluded(bot, push(github, number, "wrong cumsum")) == "failure"
+    finally:
+        clock.write_bytes(b"")

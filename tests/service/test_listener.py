@@ -1,10 +1,13 @@
+import contextlib
 import json
+import resource
+import sqlite3
 
 import pytest
 
 from shardbot.github.events import is_signed
 from shardbot.service.logs import blank_out
-from tests.service.pulls import open_pull
+from tests.service.pulls import open_pull, scripted_service
 from tests.standin.state import Delivery
 
 PULL = {"action": "opened", "repository": {"full_name": "example/pytorch"}, "pull_request": {"number": 404}}
@@ -79,6 +82,23 @@ def test_health_and_metrics(github, bot):
     assert bot.metric("shardbot_deliveries_total", status="202") >= 1
     assert bot.metric("shardbot_runs_total", verdict="fail") >= 1
     assert bot.metric("shardbot_workers", device="cpu") == 1
+
+
+def test_health_fails_while_the_database_is_locked(bot):
+    with contextlib.closing(sqlite3.connect(bot.folder / "state/jobs.sqlite", timeout=30)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert bot.request("/healthz")[0] == 503
+    bot.until(lambda: bot.request("/healthz")[0] == 200)
+
+
+def test_health_fails_while_the_disk_is_full(github, tmp_path, monkeypatch):
+    monkeypatch.setattr(github, "webhook_url", None)
+    with scripted_service(github, tmp_path) as bot:
+        usual = resource.prlimit(bot.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(bot.process.pid, resource.RLIMIT_FSIZE, (1, usual[1]))
+        assert (post(bot, PULL), bot.request("/healthz")[0]) == (503, 503)
+        resource.prlimit(bot.process.pid, resource.RLIMIT_FSIZE, usual)
+        assert (bot.request("/healthz")[0], post(bot, PULL)) == (200, 202)
 
 
 def test_logs_are_json_and_neither_they_nor_the_disk_hold_a_secret(github, bot):

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from shardbot.github.gate import Gate
 from tests.builds.index import Index, cut_nightly
 from tests.service.pulls import commit, open_pull, scripted_service
 from tests.standin.service import environment, free_port
@@ -18,12 +17,6 @@ def test_by_default_the_check_is_never_worse_than_neutral(github, tmp_path):
         assert (check["conclusion"], check["annotations"][0]["annotation_level"]) == ("neutral", "warning")
         assert "Would block" in bot.report(number)
         assert bot.check(open_pull(github, "undecided")[1])["conclusion"] == "neutral"
-
-
-def test_what_was_not_validated_can_be_made_to_block():
-    gate = Gate(mode="blocking", undecided="action_required")
-    unchecked = (gate.draft(), gate.waiting_for_maintainer(), gate.abandoned(), gate.no_merge_base())
-    assert {outcome.check.conclusion for outcome in unchecked} == {"action_required"}
 
 
 def test_outsiders_may_be_let_run_but_not_flood_the_bot(github, tmp_path):

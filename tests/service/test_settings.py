@@ -19,10 +19,13 @@ max_distance = 5
 
 
 @pytest.fixture
-def read(tmp_path):
+def read(tmp_path, monkeypatch):
     def read(content=FILE, **environ):
         (file := tmp_path / "shardbot.toml").write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_settings(file, {f"SHARDBOT_{name.upper()}": value for name, value in environ.items()})
+        with monkeypatch.context() as patch:
+            for name, value in environ.items():
+                patch.setenv(f"SHARDBOT_{name.upper()}", value)
+            return load_settings(file)
 
     return read
 
@@ -41,13 +44,13 @@ SAME = {
 @pytest.mark.parametrize("content", SAME.values(), ids=SAME)
 def test_a_file_is_read_as_people_write_it(read, content):
     settings = read(content)
-    assert settings == read()
+    assert settings.model_dump() == read().model_dump()
     assert (settings.app_id, settings.mode, settings.build.max_distance) == (7, "blocking", 5)
     assert settings.repositories == ("example/pytorch", "example/fork")
 
 
 def test_the_environment_wins_and_may_carry_quotes_and_strangers(read):
-    environ = {"mode": '"advisory"\r', "sandbox": "OFF", "build_source": "nightly", "port": "", "service_host": "x"}
+    environ = {"mode": '"advisory"\r', "sandbox": "OFF", "build_source": "nightly", "port": "", "build_url_id": "x"}
     settings = read(**environ, database_url="postgres://u:p@db/x", cache="/somewhere")
     assert (settings.mode, settings.sandbox, settings.port) == ("advisory", False, 8080)
     assert (settings.build.source, settings.build.max_distance) == ("nightly", 5)

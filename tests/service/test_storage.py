@@ -1,5 +1,6 @@
 """What is kept on disk stays bounded."""
 
+import random
 import time
 from datetime import timedelta
 
@@ -13,8 +14,9 @@ from shardbot.github.mirror import Mirror
 from shardbot.options import Options
 from shardbot.service.database import open_database
 from shardbot.service.queues import Queues
-from shardbot.service.records import Order, Run, Subject
+from shardbot.service.records import Order, Review, TrackedPull
 from shardbot.service.store import Store
+from shardbot.service.tables import pulls
 from tests.service.pulls import RULES, commit, open_pull
 
 
@@ -25,19 +27,21 @@ def url(tmp_path):
 
 def test_old_and_surplus_reports_go_and_what_is_in_use_stays(url):
     store, commits = Store(open_database(url)), Commits(base="a", head="b", trunk="a")
-    order = Order(repository="a/b", subject="1", commits=commits, options=Options(), full=True)
+    order = Order(repository="a/b", pull="1", commits=commits, options=Options())
     for name, days in {"active": 40, "old": 40, "older of two": 2, "newest": 1}.items():
-        store.add_run(Run(id=name, token=name, user="u", order=order, created_at=time.time() - days * 86400))
+        store.add_review(Review(id=name, token=name, user="u", order=order, created_at=time.time() - days * 86400))
         if name != "active":
-            store.end_run(name, commits.not_validated("why"))
-    store.save_subject(Subject(repository="a/b", name="1", head="b", looked_at=1))
-    store.save_subject(Subject(repository="a/b", name="2", head=None, looked_at=1))
+            store.end_review(name, commits.not_validated("why"))
+    store.save_pull(TrackedPull(repository="a/b", name="1", head="b"))
+    store.save_pull(TrackedPull(repository="a/b", name="2", head=None))
+    with store.engine.begin() as connection:
+        connection.execute(pulls.update().values(looked_at=1))
 
     store.prune()
-    assert [run.id for run in store.runs_at("a/b#1", commits)] == ["active", "older of two", "newest"]
-    assert [bool(store.subject("a/b", number)) for number in (1, 2)] == [True, False]
+    assert [run.id for run in store.reviews_at("a/b#1", commits)] == ["active", "older of two", "newest"]
+    assert [bool(store.pull("a/b", number)) for number in (1, 2)] == [True, False]
     store.prune(report_bytes=400)
-    assert [run.id for run in store.runs_at("a/b#1", commits)] == ["active", "newest"]
+    assert [run.id for run in store.reviews_at("a/b#1", commits)] == ["active", "newest"]
 
 
 def test_finished_jobs_are_forgotten(github, bot):
@@ -55,8 +59,8 @@ def test_finished_jobs_are_forgotten(github, bot):
 
 
 def test_a_database_of_another_format_is_refused(url):
-    Store(open_database(url)).set_fact("format", "2")
-    with pytest.raises(UsageError, match="has format 2"):
+    Store(open_database(url)).set_fact("format", "3")
+    with pytest.raises(UsageError, match="has format 3"):
         open_database(url)
 
 
@@ -73,3 +77,17 @@ def test_the_mirror_fetches_only_what_is_read_and_starts_afresh_over_its_limit(g
     assert github.git("rev-parse", f"{base}:aten/huge.cpp") not in objects()
     assert mirror.read(second).head[RULES].startswith(b"b\n")
     assert first.head not in objects()
+
+
+@pytest.mark.parametrize(
+    "text", ["#" * 300_000, random.Random(0).randbytes(500_000).hex()], ids=["packs well", "does not"]
+)
+def test_sources_over_the_limit_are_refused_unread_and_not_kept(github, tmp_path, monkeypatch, text):
+    base = github.git("rev-parse", "main")
+    client = Client(TokenConnection(github.url, github.issue_token()), github.repository)
+    monkeypatch.setattr("shardbot.github.mirror.read_change", None)
+    with pytest.raises(UsageError, match="come to more than"):
+        Mirror(tmp_path / "git", client, max_sources_bytes=200_000).read(
+            Commits(base=base, head=commit(github, text), trunk=base)
+        )
+    assert not (tmp_path / "git").exists()

@@ -74,12 +74,13 @@ def test_a_job_that_kills_every_worker_ends_as_not_validated(github, start):
     assert bot.check(open_pull(github)[1])["conclusion"] == "success"
 
 
-def test_with_no_worker_the_check_is_not_left_pending(github, start):
-    bot = start(run_timeout_seconds=3)
-    number, head = open_pull(github)
-    bot.until(lambda: github.bot_comments(number))
-    assert "No worker took this run within 3 s" in github.bot_comments(number)[0]["body"]
-    assert bot.until(lambda: github.checks_on(head)[0]["conclusion"]) == "neutral"
+def test_a_review_waits_for_a_worker_however_long_and_an_advisory_check_does_not_hold_up_the_merge(github, start):
+    bot = start(run_timeout_seconds=2, mode="advisory")
+    number, head = open_pull(github, "wrong amax")
+    bot.until(lambda: github.checks_on(head) and github.merge_bot_would(head) == "merge")
+    assert github.check_on(head)["history"] == [None, "neutral"]
+    start(worker="--device cpu")
+    assert "Would block" in bot.report(number)
 
 
 def test_with_the_database_down_a_delivery_is_503_and_is_made_up_for(github, postgres, start):

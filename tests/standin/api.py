@@ -182,6 +182,8 @@ def _write_check(run, fields, *, status):
     output = dict(fields.pop("output", {}))
     if len(output.get("summary", "").encode()) > 65535:
         return refusal(422, "summary exceeds a maximum bytesize of 65535")
+    if run["status"] == "completed" and not fields.get("conclusion"):  # GitHub accepts this, and does not reopen it.
+        fields |= {"status": "completed", "conclusion": run["conclusion"]}
     run["annotations"] += output.pop("annotations", [])
     concluded = {"status": "completed"} if fields.get("conclusion") else {"conclusion": None}
     output = run["output"] | output | {"annotations_count": len(run["annotations"])}
@@ -213,6 +215,16 @@ async def update_check(request):
     return _write_check(run, await request.json(), status=200)
 
 
+@routes.post(REPO + "/statuses/{sha}")
+@needs("statuses:write")
+async def create_status(request):
+    github, fields = request.app[GITHUB], await request.json()
+    if len(fields["description"]) > 140:
+        return refusal(422, "description is too long (maximum is 140 characters)")
+    github.statuses.setdefault(request.match_info["sha"], {})[fields["context"]] = fields["state"]
+    return web.json_response(fields, status=201)
+
+
 @routes.get(REPO + "/check-runs/{id}/annotations")
 @needs("checks:read")
 async def list_annotations(request):
@@ -224,4 +236,4 @@ async def list_annotations(request):
 async def list_checks(request):
     runs = request.app[GITHUB].checks_on(request.match_info["sha"])
     runs = [_shown(run) for run in runs if request.query.get("check_name", run["name"]) == run["name"]]
-    return web.json_response({"total_count": len(runs), "check_runs": _page(request, runs)})
+    return web.json_response({"total_count": len(runs), "check_runs": _page(request, runs[::-1])})

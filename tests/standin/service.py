@@ -115,10 +115,14 @@ class Service(Process):
         self.until(lambda: self.metric("shardbot_jobs", **queue) == 0, timeout=timeout)
 
     def check(self, head):
-        """The one check on `head`, once all is done."""
+        """The check on `head`, once all is done."""
         self.settle()
-        [check] = self.github.checks_on(head)
-        return check
+        return self.github.check_on(head)
+
+    def reach(self, pause):
+        """Wait until a review is held at `pause`, and all else is done."""
+        self.until(pause.workers)
+        self.settle(queue="looks")
 
     def report(self, number):
         """The text of the one report comment, once all is done."""

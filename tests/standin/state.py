@@ -42,6 +42,7 @@ class State:
         self.comments = {}
         self.reactions = {}
         self.check_runs = {}
+        self.statuses = {}
         self.locked = set()
         self.ids = itertools.count(1000)
         self.webhook_url = None
@@ -132,6 +133,10 @@ class State:
             self.announce("issue_comment", "created", by, issue=issue, comment=comment)
         return comment_id
 
+    def delete_comment(self, number, comment_id, *, by=MAINTAINER):
+        issue = {"number": number, "pull_request": {"url": ""}}
+        self.announce("issue_comment", "deleted", by, issue=issue, comment=self.comments.pop(comment_id))
+
     def rerun(self, head, *, by=MAINTAINER, event="check_run"):
         self.announce(event, "rerequested", by, **{event: {"head_sha": head, "pull_requests": []}})
 
@@ -183,3 +188,16 @@ class State:
 
     def checks_on(self, head):
         return [run for run in list(self.check_runs.values()) if run["head_sha"] == head]
+
+    def check_on(self, head):
+        """The one run that counts. Any before it must have been put aside."""
+        *older, newest = self.checks_on(head)
+        assert all(run["output"]["title"] == "Superseded" and run["conclusion"] for run in older), older
+        return newest
+
+    def merge_bot_would(self, head):
+        """`merge`, `wait` or `refuse`. Among runs of one name, PyTorch's merge bot takes any that passes."""
+        conclusions = [run["conclusion"] for run in self.checks_on(head)]
+        if not conclusions or {"success", "neutral", "skipped"} & {*conclusions}:
+            return "merge"
+        return "wait" if conclusions[-1] is None else "refuse"

@@ -1,91 +1,85 @@
-"""The first job: read the event, answer what needs no run, and pin the commits of what does."""
+"""The first job: read the event, answer what needs no review, and say which reviews are to run on which commits."""
 
-import tempfile
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
 
-from shardbot.actions.workflow import Plan, Workflow
-from shardbot.gate.commands import Help, Mistake, Validate, Waive, parse_command
-from shardbot.github.events import PullEvent, Request, read_event
-from shardbot.github.mirror import Mirror
+from shardbot.actions.stored import CommentData, with_data
+from shardbot.actions.update import Snapshot, read_pull, update, update_stack_above
+from shardbot.actions.workflow import Plan, PlannedReview, Workflow, outlasting_github
+from shardbot.gate import decision as gate
+from shardbot.gate.commands import Help, Mistake, Validate
+from shardbot.gate.decision import PullState
+from shardbot.gate.requests import Request, follow
+from shardbot.gate.waivers import Waiver
+from shardbot.github import replies
+from shardbot.github.events import PullEvent, read_event
 from shardbot.github.records import Pull
 from shardbot.render import messages
 
 
+@outlasting_github
 def plan_run(workflow: Workflow, kind: str, payload: bytes) -> Plan | None:
     """None if nothing is to run."""
-    event = read_event(kind.removesuffix("_target"), payload, name=workflow.settings.name)
+    event = read_event(kind.removesuffix("_target"), payload, name=workflow.policy.name)
     if not isinstance(event, PullEvent):
         return None
-    pull = workflow.pull(event.subject)
-    with tempfile.TemporaryDirectory() as folder:
-        commits, touched = Mirror(Path(folder), workflow.client).pin(pull) if pull else (None, False)
-    pinned = Plan(subject=event.subject, commits=commits) if commits else None
-    if event.requests:
-        plan = _follow_commands(workflow, event, pull, pinned)
-    else:
-        plan = _follow_push(workflow, event, pull, pinned, touched) if pull else None
-    if plan and plan.command.reruns_gate:
-        head = plan.commits.head
-        workflow.show(workflow.settings.gate().validating(head), head=head, number=plan.number)
-    return plan
+    pull = workflow.client.pull_or_merge_group(event.name)
+    only_talk = event.requests and all(isinstance(it.command, Help | Mistake) for it in event.requests)
+    if pull is None or pull.state == "closed" or only_talk:
+        _follow(workflow, event, pull, PullState(commits=None, touches_dtensor=False))
+        if pull and not event.requests:
+            update_stack_above(workflow, pull)
+        return None
+    seen = read_pull(workflow, event.name, pull, for_command=bool(event.requests))
+    state, asked = _follow(workflow, event, pull, seen.state)
+    # An event about the PR itself reruns it, as does the Re-run button of that event's workflow run.
+    afresh = seen.data is None or not (event.requests or event.report_deleted)
+    due = gate.reviews_due(replace(state, results=()) if afresh else state, workflow.policy)
+    if Validate() in asked:
+        due += gate.reviews_due(gate.with_started(state, Validate()), workflow.policy)
+    reviews = [
+        PlannedReview(id=f"{workflow.run_id}-{index}", command=command, requests=tuple(asked.get(command, ())))
+        for index, command in enumerate(dict.fromkeys([*asked, *due]))
+    ]
+    _start(workflow, replace(seen, state=state), reviews)
+    if not (reviews and state.commits):
+        return None
+    return Plan(name=event.name, commits=state.commits, reviews=tuple(reviews), has_waivers=bool(state.memory.waivers))
 
 
-def _follow_push(workflow: Workflow, event: PullEvent, pull: Pull, plan: Plan | None, touched: bool) -> Plan | None:
-    gate, number = workflow.settings.gate(), pull.number if event.subject.isdecimal() else None
-    if plan is None:
-        outcome = gate.no_merge_base()
-    elif not touched:
-        outcome = gate.unrelated()
-    elif pull.draft:
-        outcome = gate.draft()
-    elif number and not _may_run(workflow, pull):
-        outcome = gate.waiting_for_maintainer()
-    else:
-        return plan
-    held_by = workflow.blocked_below(pull)
-    workflow.show(gate.held(held_by) if held_by else outcome, head=pull.head.sha, number=number)
-    return None
-
-
-def _may_run(workflow: Workflow, pull: Pull) -> bool:
-    if workflow.settings.outsiders == "run" or (pull.author and workflow.client.can_write(pull.author)):
-        return True
-    return any(isinstance(command, Validate) for _, command in workflow.maintainers_commands(pull.number))
-
-
-def _follow_commands(workflow: Workflow, event: PullEvent, pull: Pull | None, pinned: Plan | None) -> Plan | None:
-    """The first command that needs a run gets it. A waiver needs one, since no report is kept to apply it to."""
-    name, plan = workflow.settings.name, None
+def _follow(
+    workflow: Workflow, event: PullEvent, pull: Pull | None, state: PullState
+) -> tuple[PullState, dict[Validate, list[Request]]]:
+    """The state after the event's commands, and the reviews that they ask for."""
+    client, asked = workflow.client, dict[Validate, list[Request]]()
     for request in event.requests:
-        command = parse_command(request.line)
-        if isinstance(command, Help):
-            text = messages.help_text(name)
-        elif isinstance(command, Mistake):
-            text = messages.mistake(command.problem, command.word, command.suggestion, name=name)
-        elif refusal := _refusal(workflow, command, request, pull):
-            text = refusal
-        elif pinned is None:
-            text = messages.cannot_run()
-        elif plan is None:
-            run = command if isinstance(command, Validate) else Validate()
-            plan = pinned.model_copy(update={"command": run, "request": request})
+        can_write = not isinstance(request.command, Help | Mistake) and client.can_write(request.user)
+        is_author = pull is not None and request.user == pull.author
+        answer, memory = follow(request, state, workflow.policy, can_write=can_write, is_author=is_author)
+        state = replace(state, memory=memory)
+        if isinstance(answer, Validate):
+            asked.setdefault(answer, []).append(request)
+            replies.react(client, request, "eyes")
             continue
-        elif isinstance(command, Waive) and plan.command.reruns_gate:
-            continue
-        else:
-            text = "One comment starts one run here. Put this command in a comment of its own."
-        workflow.answer(request, text, number=int(event.subject))
-    if plan and plan.request and plan.request.comment_id:
-        workflow.client.react(plan.request.comment_id, "eyes")
-    return plan
+        if not isinstance(answer, Help | Waiver):
+            replies.react(client, request, "confused")
+        data = CommentData(waiver=answer if isinstance(answer, Waiver) else None)
+        text = with_data(messages.reply(answer, name=workflow.policy.name), data)
+        replies.reply(client, int(event.name), request, text)
+    return state, asked
 
 
-def _refusal(workflow: Workflow, command: Validate | Waive, request: Request, pull: Pull | None) -> str | None:
-    if workflow.client.can_write(request.user):
-        return None
-    if isinstance(command, Waive):
-        return messages.may_not_waive()
-    is_author = pull is not None and request.user == pull.author
-    if pull and is_author and _may_run(workflow, pull):
-        return None
-    return messages.may_not_run(is_author=is_author, name=workflow.settings.name)
+def _start(workflow: Workflow, seen: Snapshot, reviews: Sequence[PlannedReview]) -> None:
+    # A review replaces one of the same command that is under way: its workflow run may be gone for good.
+    commands = [review.command for review in reviews]
+    replaced = {it.id for it in seen.state.results if it.running and it.command in commands}
+    replaced -= {review.id for review in reviews}
+
+    def with_reviews(state: PullState) -> PullState:
+        state = replace(state, results=[result for result in state.results if result.id not in replaced])
+        for review in reviews:
+            if all(result.id != review.id for result in state.results):
+                state = gate.with_started(state, review.command, review_id=review.id)
+        return state
+
+    update_stack_above(workflow, seen.pull, update(workflow, seen, with_reviews, rewrite=True))

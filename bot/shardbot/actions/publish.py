@@ -1,16 +1,21 @@
-"""The last job: the comment and the check, from a report that PR code could have written."""
+"""The last job: the comment and the check, from reports that PR code could have written."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from shardbot.actions.workflow import Plan, Workflow
+from shardbot.actions.memory import Conversation
+from shardbot.actions.stored import CommentData, with_data
+from shardbot.actions.update import put_check, put_report, read_pull, update, update_stack_above
+from shardbot.actions.workflow import Plan, Workflow, outlasting_github, report_file
 from shardbot.errors import UsageError
-from shardbot.gate.commands import Waive, parse_command, suggest
-from shardbot.github.gate import says_blocked
-from shardbot.github.records import Pull
+from shardbot.gate.commits import Commits
+from shardbot.gate.decision import PullState, abandoned
+from shardbot.gate.results import Result
+from shardbot.github import replies
 from shardbot.render import messages
 from shardbot.render.comment import render_reply
-from shardbot.render.context import CommentContext
+from shardbot.render.display import comment_context, display
 from shardbot.review.reports import load_report
 from shardbot.review.verdict import decide
 from shardbot_validator.report import Report
@@ -18,32 +23,33 @@ from shardbot_validator.report import Report
 MAX_REPORT_BYTES = 128 << 20
 
 
-def publish_report(workflow: Workflow, plan: Plan, file: Path) -> None:
-    gate, head = workflow.settings.gate(), plan.commits.head
-    pull, check = workflow.pull(plan.subject), workflow.client.check(head, gate.name)
-    gating = plan.command.reruns_gate and workflow.owns(check)
-    if pull is None or pull.head.sha != head:
-        if gating:
-            workflow.show(gate.abandoned(), head=head, number=None if pull else plan.number)
-        workflow.answer(plan.request, messages.run_stopped(), number=plan.number)
-        return
-    report = _read_report(file, plan, xfails_block=gate.xfails_block)
-    context = gate.context(report, waivers=workflow.waivers(pull.number), url=workflow.url)
-    blocked = context.after_waivers(report).verdict == "fail"
-    outcome = gate.on_report(report, replace(context, held_by=tuple(workflow.blocked_below(pull))))
-    if gating:
-        workflow.show(outcome, head=head, number=plan.number)
-    elif blocked and not plan.command.reruns_gate:  # Any run may add a block; only the latest full one clears it.
-        workflow.show(outcome, head=head, number=None)
-    elif plan.command.reruns_gate and check and says_blocked(check) and report.verdict != "undecided":
-        workflow.show(outcome, head=None, number=plan.number)  # A run of named ops took the check, but no comment.
-    if blocked:
-        _hold_prs_above(workflow, pull)
-    workflow.answer(plan.request, _answer(plan, report, context), number=plan.number)
+@outlasting_github
+def publish_reports(workflow: Workflow, plan: Plan, folder: Path) -> None:
+    results = []
+    for index, review in enumerate(plan.reviews):
+        report = _read_report(report_file(folder, index), plan.commits, workflow.policy.xfails_block)
+        results.append(Result(id=review.id, command=review.command, report=report, url=workflow.url))
+    # First, because a reply also stores that its command found a block, and the gate needs to know that.
+    _answer(workflow, plan, results)
+    pull = workflow.open_pull(plan.name)
+    if pull is None or pull.head.sha != plan.commits.head:
+        _abandon(workflow, plan, closed=pull is None)
+        if pull is None or not any(result.fails and not result.command.is_full for result in results):
+            return
+    seen = read_pull(workflow, plan.name, pull)
+    now = seen.state.commits
+    current = results if now and (now.base, now.head) == (plan.commits.base, plan.commits.head) else []
+    update_stack_above(workflow, pull, update(workflow, seen, lambda state: _with_results(state, current)))
 
 
-def _read_report(file: Path, plan: Plan, *, xfails_block: bool) -> Report:
-    commits = plan.commits
+def _with_results(state: PullState, ended: Sequence[Result]) -> PullState:
+    """Each takes the place that the plan gave it. One whose place a later run has taken counts as the oldest."""
+    by_id = {result.id: result for result in ended}
+    placed = [by_id.pop(result.id, result) for result in state.results]
+    return replace(state, results=[*by_id.values(), *placed])
+
+
+def _read_report(file: Path, commits: Commits, xfails_block: bool) -> Report:
     if not file.is_file():
         return commits.not_validated("The review job left no report: it failed, was cancelled or ran out of time")
     if file.stat().st_size > MAX_REPORT_BYTES:
@@ -59,20 +65,26 @@ def _read_report(file: Path, plan: Plan, *, xfails_block: bool) -> Report:
     return report
 
 
-def _hold_prs_above(workflow: Workflow, pull: Pull) -> None:
-    """Those that are still running will see this PR's check when they publish."""
-    for other in filter(None, (workflow.pull(str(number)) for number in pull.stack if number != pull.number)):
-        check = workflow.client.check(other.head.sha, workflow.settings.name) if pull.number in other.below else None
-        if check and not (check.open or says_blocked(check)):
-            workflow.show(workflow.settings.gate().held([pull.number]), head=other.head.sha, number=None)
+def _answer(workflow: Workflow, plan: Plan, results: Sequence[Result]) -> None:
+    if plan.number is None or not any(review.requests for review in plan.reviews):
+        return
+    pull = workflow.open_pull(plan.name)
+    overtaken = pull is None or pull.head.sha != plan.commits.head
+    waivers = Conversation.read(workflow, plan.number).memory().waivers
+    context = comment_context(workflow.policy, waivers, workflow.url)
+    for review, result in zip(plan.reviews, results, strict=True):
+        assert result.report
+        text = messages.run_stopped() if overtaken and not result.fails else render_reply(result.report, context)
+        data = CommentData(recheck=result.command if result.fails and not result.command.is_full else None)
+        for request in review.requests:
+            replies.reply(workflow.client, plan.number, request, with_data(text, data))
 
 
-def _answer(plan: Plan, report: Report, context: CommentContext) -> str:
-    if not (plan.request and isinstance(waive := parse_command(plan.request.line), Waive)):
-        return render_reply(report, context)
-    blocking = sorted({finding.id for finding in report.findings if finding.blocking})
-    if waive.finding in blocking:
-        return messages.waived(waive.finding, by=plan.request.user, reason=waive.reason)
-    if report.verdict == "undecided":
-        return render_reply(report, context)
-    return messages.unknown_finding(waive.finding, blocking, suggest(waive.finding, blocking))
+def _abandon(workflow: Workflow, plan: Plan, *, closed: bool) -> None:
+    head, policy = plan.commits.head, workflow.policy
+    check = workflow.client.check(head, policy.name)
+    if check and check.conclusion is None:
+        stopped = display(abandoned(policy), policy, head=head)
+        put_check(workflow, head, replace(stopped.check, text=check.text), number=plan.number)
+        if closed and plan.number:
+            put_report(workflow, plan.number, stopped)

@@ -20,7 +20,7 @@ import psutil
 
 from shardbot.builds.kept import KeptEnvironments
 from shardbot.builds.settings import BuildSettings, NoBuildFits
-from shardbot.errors import Cancelled
+from shardbot.errors import Cancelled, Outage
 from shardbot.runner.cache import digest
 from shardbot.runner.host import Host, Launcher, launch_directly
 from shardbot.runner.sandbox import Limits, Sandbox
@@ -36,7 +36,7 @@ def nightly_python(version: str, settings: BuildSettings, host: Host) -> Abstrac
         pip = [_python(environment), "-m", "pip", "install", "--quiet", "--no-input", "--no-cache-dir"]
         command = [*pip, "--only-binary=:all:", f"torch=={version}"]
         if failure := _run(command, host, env={"PIP_INDEX_URL": settings.index_url}):
-            raise OSError(f"pip could not install torch {version}: {failure}")
+            raise Outage(f"pip could not install torch {version}: {failure}")
         _lend_our_packages(environment)  # Only now, or pip would count them as installed.
 
     return _python_of([settings.index_url, version], install, settings, host)
@@ -96,7 +96,8 @@ def _check_out(clone_url: str, commit: str, checkout: Path, host: Host) -> None:
         ["submodule", "--quiet", "update", "--init", "--recursive", "--depth=1"],
     ):
         if failure := _run(["git", "-C", str(checkout), *arguments], host, env=env):
-            raise OSError(f"git {arguments[0]} failed: {failure}")
+            # A PR can name a commit that a submodule does not have, and waiting would not help that.
+            raise (OSError if arguments[0] == "submodule" else Outage)(f"git {arguments[0]} failed: {failure}")
 
 
 def _build_launcher(host: Host, settings: BuildSettings, checkout: Path, environment: Path) -> Launcher:

@@ -5,14 +5,15 @@ import tempfile
 import zipfile
 from dataclasses import dataclass
 from datetime import date
-from html.parser import HTMLParser
-from urllib.parse import unquote, urljoin, urlsplit
 
 import remotezip  # type: ignore[import-untyped]
 import requests
 from packaging.tags import sys_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
+from pypi_simple import NoSuchProjectError, PyPISimple, UnsupportedContentTypeError, UnsupportedRepoVersionError
+
+from shardbot.errors import Outage
 
 VERSION_FILE = "torch/version.py"
 _TIMEOUT_SECONDS = 60
@@ -32,37 +33,26 @@ class Wheel:
             return None
 
 
-class _Links(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[str] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        attributes = dict(attrs)
-        if tag == "a" and "data-yanked" not in attributes:
-            self.found.append(attributes.get("href") or "")
-
-
 def list_wheels(index_url: str) -> list[Wheel]:
     """One wheel for each version that this Python can install, newest first."""
     try:
-        page = requests.get(f"{index_url}/torch/", headers={"Accept": "text/html"}, timeout=_TIMEOUT_SECONDS)
-        if page.status_code == 404:
-            return []
-        page.raise_for_status()
+        with PyPISimple(index_url) as index:
+            files = index.get_project_page("torch", timeout=_TIMEOUT_SECONDS).packages
+    except NoSuchProjectError:
+        return []
+    except (UnsupportedContentTypeError, UnsupportedRepoVersionError):
+        raise Outage("the package index did not answer with a list of files") from None
     except requests.RequestException as error:
         raise _unreachable(error) from None
-    links = _Links()
-    links.feed(page.text)
     supported = set(sys_tags())
     wheels = {}
-    for link in links.found:
+    for file in files:
         try:
-            name, version, _, tags = parse_wheel_filename(unquote(urlsplit(link).path.rpartition("/")[2]))
+            name, version, _, tags = parse_wheel_filename(file.filename)
         except InvalidWheelFilename:
             continue
-        if name == "torch" and tags & supported:
-            wheels[version] = Wheel(version, urljoin(page.url, link))
+        if name == "torch" and tags & supported and not file.is_yanked:
+            wheels[version] = Wheel(version, file.url)
     return [wheels[version] for version in sorted(wheels, reverse=True)]
 
 
@@ -91,7 +81,7 @@ def git_version(version_file: bytes) -> str | None:
     return match[1].decode() if match else None
 
 
-def _unreachable(error: requests.RequestException) -> OSError:
+def _unreachable(error: requests.RequestException) -> Outage:
     """Without the address, which may hold a password: this message can end up in a comment."""
     cause = type(error).__name__ if error.response is None else f"status {error.response.status_code}"
-    return OSError(f"the package index did not answer ({cause})")
+    return Outage(f"the package index did not answer ({cause})")

@@ -3,15 +3,16 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import click
 from pydantic import ValidationError
 
 from shardbot.actions.plan import plan_run
-from shardbot.actions.publish import publish_report
-from shardbot.actions.review import audit_nightly, review_plan
-from shardbot.actions.workflow import Plan, Workflow, variable
+from shardbot.actions.publish import publish_reports
+from shardbot.actions.review import Review, audit_nightly
+from shardbot.actions.workflow import Plan, Workflow, report_file, variable
 from shardbot.errors import UsageError
 from shardbot.github.connection import GitHubError
 from shardbot.github.events import Malformed
@@ -37,8 +38,8 @@ def plan() -> None:
     """Read the event, answer commands, and set the step's outputs `plan` and `group` if something is to run."""
     payload = Path(variable(os.environ, "GITHUB_EVENT_PATH")).read_bytes()
     if planned := plan_run(_workflow(), variable(os.environ, "GITHUB_EVENT_NAME"), payload):
-        # A run cancels the others of its group: a PR has one full run at a time, beside those of named ops.
-        group = planned.subject if planned.command.reruns_gate or not planned.request else planned.request.id
+        # For workflows that cancel runs by it: a PR needs one full review at a time, beside those of named ops.
+        group = planned.name if any(it.command.is_full for it in planned.reviews) else planned.reviews[0].id
         with Path(variable(os.environ, "GITHUB_OUTPUT")).open("a", encoding="utf-8") as outputs:
             outputs.write(f"plan={planned.model_dump_json()}\ngroup={group}\n")
     click.echo(f"Will review {planned.commits.head}" if planned else "Nothing to run")
@@ -47,18 +48,21 @@ def plan() -> None:
 @actions.command()
 @_folder
 def review(folder: Path) -> None:
-    """Run the diff that $PLAN describes, in the sandbox, and write the report to FOLDER."""
-    (folder / "report.json").unlink(missing_ok=True)  # A runner's workspace outlives its jobs.
-    workflow = _workflow()
+    """Run the diffs that $PLAN describes, in the sandbox, and write their reports to FOLDER."""
+    for old in folder.glob("report*.json"):  # A runner's workspace outlives its jobs.
+        old.unlink()
+    workflow, planned = _workflow(), _plan()
     del os.environ["GITHUB_TOKEN"]
-    _write(review_plan(workflow, _plan()), folder)
+    for index, wanted in enumerate(planned.reviews):
+        file = report_file(folder, index)
+        _write(Review(workflow, planned, wanted.command, partial(_write_json, file=file)).run(), file)
 
 
 @actions.command()
 @_folder
 def publish(folder: Path) -> None:
     """Publish the report in FOLDER for $PLAN, or "Not validated" if it is absent or wrong."""
-    publish_report(_workflow(), _plan(), folder / "report.json")
+    publish_reports(_workflow(), _plan(), folder)
 
 
 @actions.command()
@@ -66,7 +70,7 @@ def publish(folder: Path) -> None:
 @click.option("--op", "ops", multiple=True, help="In place of the whole registry.")
 def audit(folder: Path, ops: tuple[str, ...]) -> None:
     """Compare the newest nightly with the one before, and write the report to FOLDER. Exits as `diff` does."""
-    _write(report := audit_nightly(load_settings(), ops), folder)
+    _write(report := audit_nightly(load_settings(), ops), folder / "report.json")
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         Path(summary).write_text(render_comment(report), encoding="utf-8")
     raise SystemExit(EXIT_STATUS[report.verdict])
@@ -93,8 +97,14 @@ def _plan() -> Plan:
         raise UsageError("PLAN is not the output of `shardbot actions plan`") from error
 
 
-def _write(report: Report, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "report.json").write_text(dump_report(report), encoding="utf-8")
-    (folder / "report.html").write_text(render_page(report), encoding="utf-8")
+def _write_json(report: Report, file: Path) -> None:
+    """Whole or not at all, since the job may be ended at any moment."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    (draft := file.with_suffix(".draft")).write_text(dump_report(report), encoding="utf-8")
+    draft.replace(file)
+
+
+def _write(report: Report, file: Path) -> None:
+    _write_json(report, file)
+    file.with_suffix(".html").write_text(render_page(report), encoding="utf-8")
     click.echo(f"The verdict is {report.verdict}")  # No text of the PR's: the runner obeys commands in a log.

@@ -12,7 +12,7 @@ from shardbot.adopt.doctor import diagnose
 from shardbot.adopt.manifest import manifest
 from shardbot.errors import UsageError
 from shardbot.render.text import one_line
-from shardbot.settings import DEFAULT_FILE, load_settings, settings_file
+from shardbot.settings import DEFAULT_FILE, load_settings, settings_file, settings_of
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -40,7 +40,7 @@ def setup(
 ) -> None:
     """Register the GitHub App through your browser, and write its key and the settings."""
     given = {"PUBLIC_URL": public_url, "REPOSITORIES": repository, "GITHUB_URL": github_url}
-    wanted = load_settings(Path(os.devnull), {f"SHARDBOT_{name}": value for name, value in given.items()})
+    wanted = settings_of(**given)
     owners = {name.partition("/")[0] for name in wanted.repositories}
     if len(owners) != 1 or not (wanted.public_url and repository.strip()):
         raise UsageError("give a --public-url, and repositories of one owner: the App is private to that owner")

@@ -1,6 +1,5 @@
 """`shardbot serve` and `shardbot worker`."""
 
-import os
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -35,7 +34,7 @@ def serve(config: Path | None, no_worker: bool, verbose: bool) -> None:
 @_verbose
 def worker(config: Path | None, device: str | None, verbose: bool) -> None:
     """Run reviews for the `shardbot serve` that uses the same PostgreSQL database."""
-    settings = load_settings(config, {**os.environ, "SHARDBOT_DEVICE": device} if device else os.environ)
+    settings = load_settings(config, device=device or "")
     _start_logs(settings, verbose)
     run_worker(settings, config=settings_file(config))
 

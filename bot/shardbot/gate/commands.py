@@ -8,8 +8,6 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
-from shardbot.options import Options
-
 MAX_COMMANDS = 5
 MAX_CHARACTERS = 1000
 MAX_OPS = 20
@@ -29,19 +27,13 @@ class Validate:
     max_samples: int | None = None
 
     @property
-    def reruns_gate(self) -> bool:
-        """Only the full run may replace the verdict: a narrower one could miss what blocks."""
+    def is_full(self) -> bool:
+        """Only a full review may replace the verdict: a narrower one could miss what blocks."""
         return self == Validate()
 
-    def options(self, *, xfails_block: bool) -> Options:
-        return Options(
-            ops=self.ops,
-            dtype=self.dtype,
-            world_size=self.world_size,
-            max_samples=self.max_samples,
-            xfails=self.reruns_gate,
-            xfails_block=xfails_block,
-        )
+    def __str__(self) -> str:
+        flags = {"--dtype": self.dtype, "--world-size": self.world_size, "--max-samples": self.max_samples}
+        return " ".join(["validate", *self.ops, *(f"{flag} {value}" for flag, value in flags.items() if value)])
 
 
 @dataclass(frozen=True)
@@ -73,11 +65,11 @@ def find_commands(comment: str, *, name: str) -> list[str]:
         return []
     addressed = re.compile(rf"\s*@{re.escape(name)}(?:\[bot\])?[:,]?(?:\s+(.*))?", re.IGNORECASE)
     found = filter(None, map(addressed.fullmatch, _spoken_lines(comment)))
-    return list(dict.fromkeys(" ".join((match[1] or "").split())[:MAX_CHARACTERS] for match in found))[:MAX_COMMANDS]
+    return list(dict.fromkeys(" ".join((match[1] or "").split())[:MAX_CHARACTERS] for match in found))
 
 
 def _spoken_lines(comment: str) -> Iterator[str]:
-    quoted = 0
+    quoted, address = 0, ""
     for block in _MARKDOWN.parse(comment.lstrip("\ufeff")):
         if block.type.startswith("blockquote"):
             quoted += block.nesting
@@ -90,6 +82,11 @@ def _spoken_lines(comment: str) -> Iterator[str]:
             elif token.type in ("softbreak", "hardbreak"):
                 yield line
                 line = "" if quoted <= 0 else ">"
+            elif token.type == "link_open":
+                address = "" if token.markup == "autolink" else f" ({token.attrs['href']})"
+                line += "" if line.strip() else "["  # A line that starts in a link is no command.
+            elif token.type == "link_close":
+                line += address
             else:
                 line += token.content if token.type == "text" else f"`{token.content}`"
         yield line

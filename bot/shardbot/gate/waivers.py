@@ -30,6 +30,16 @@ class Waiver:
     reason: str
     covers: tuple[Fault, ...]
     """Those that had the waived ID when the maintainer named it."""
+    request_id: str = ""
+
+
+class Shown(NamedTuple):
+    """A fault that maintainers have been shown, and so may waive."""
+
+    id: str
+    fault: Fault
+    since: float
+    """By GitHub's clock, which also dates their comments."""
 
 
 def blockers(report: Report) -> list[Blocker]:
@@ -49,4 +59,5 @@ def after_waivers(report: Report, waivers: Sequence[Waiver], *, xfails_block: bo
         return report
     findings = [replace(it, blocking=False) if Fault.of(it) in waived else it for it in report.findings]
     changes = [replace(it, blocking=False) if Fault.of(it) in waived else it for it in report.rule_changes]
-    return decide(replace(report, findings=findings, rule_changes=changes), xfails_block=xfails_block)
+    decided = decide(replace(report, findings=findings, rule_changes=changes), xfails_block=xfails_block)
+    return replace(decided, undecided_because=decided.undecided_because or report.undecided_because)

@@ -1,46 +1,31 @@
 """What the bot asks of one repository. Every method may be repeated without harm, and decides nothing."""
 
 import base64
+import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 from urllib.parse import quote
 
-from shardbot.github.connection import Connection, GitHubError, retried
-from shardbot.github.records import QUEUE_BRANCHES, Comment, Comparison, Pull, Repository, merge_group
+from shardbot.github.connection import Connection, GitHubError, Unavailable, retried
+from shardbot.github.records import (
+    QUEUE_BRANCHES,
+    CheckRun,
+    CheckText,
+    Comment,
+    Comparison,
+    MergeGroup,
+    Pull,
+    Repository,
+    merge_group,
+)
+from shardbot.render.display import Check
 
 PAGE = 100
 _MAX_COMPARED_FILES = 300
-
-Conclusion = Literal["success", "neutral", "action_required", "failure"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Annotation:
-    path: str
-    line: int
-    level: Literal["notice", "warning", "failure"]
-    title: str
-    message: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Check:
-    conclusion: Conclusion | None
-    """None while the answer is on its way."""
-    title: str
-    summary: str
-    annotations: tuple[Annotation, ...] = ()
-    details_url: str | None = None
-
-
-@dataclass(frozen=True)
-class StoredCheck:
-    open: bool
-    title: str
-    summary: str
+_PASSING = ("success", "neutral", "skipped")
 
 
 @dataclass(frozen=True)
@@ -51,9 +36,9 @@ class Client:
     def _call(self, verb: str, path: str, body: object = None, **query: Any) -> Any:
         return self.connection.call(self.repository, verb, path, body, **query)
 
-    def _unless_missing(self, verb: str, path: str, **query: Any) -> Any | None:
+    def _unless_missing(self, verb: str, path: str, body: object = None, **query: Any) -> Any | None:
         try:
-            return self._call(verb, path, **query)
+            return self._call(verb, path, body, **query)
         except GitHubError as error:
             if error.status == 404:
                 return None
@@ -67,14 +52,17 @@ class Client:
 
     @retried
     def about(self) -> Repository:
-        return Repository.model_validate(self._call("GET", ""))
+        return self.connection.reusing(self.repository, lambda: Repository.model_validate(self._call("GET", "")))
 
     @retried
-    def git_env(self) -> dict[str, str]:
+    def git_env(self, config: Mapping[str, str] | None = None) -> dict[str, str]:
         """Signs git in, with the token in neither a file nor a command line."""
         basic = base64.b64encode(f"x-access-token:{self.connection.token(self.repository)}".encode()).decode()
-        config = {"KEY_0": "http.extraHeader", "VALUE_0": f"Authorization: Basic {basic}", "COUNT": "1"}
-        return {f"GIT_CONFIG_{name}": value for name, value in config.items()} | {"GIT_TERMINAL_PROMPT": "0"}
+        config = {"http.extraHeader": f"Authorization: Basic {basic}", **(config or {})}
+        env = {"GIT_CONFIG_COUNT": str(len(config)), "GIT_TERMINAL_PROMPT": "0"}
+        for index, (key, value) in enumerate(config.items()):
+            env |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
+        return env
 
     @retried
     def pull(self, number: int) -> Pull | None:
@@ -114,6 +102,13 @@ class Client:
         found = self._unless_missing("GET", f"/collaborators/{quote(login)}/permission")
         return found is not None and found["permission"] in ("admin", "maintain", "write")
 
+    def author_can_write(self, pull: Pull) -> bool:
+        """Only people with write permission can fill a merge queue, so its branches count as theirs."""
+        if isinstance(pull, MergeGroup):
+            return True
+        author = pull.author
+        return author is not None and self.connection.reusing((self.repository, author), lambda: self.can_write(author))
+
     @retried
     def comments_since(self, since: datetime) -> list[Comment]:
         """The comments made since then, on any issue or PR."""
@@ -125,17 +120,19 @@ class Client:
         return list(map(Comment.model_validate, self._pages(f"/issues/{number}/comments")))
 
     @retried
-    def check(self, head: str, name: str) -> StoredCheck | None:
-        for run in self._our_check_runs(head, name):
-            return StoredCheck(
-                run["status"] != "completed", run["output"]["title"] or "", run["output"]["summary"] or ""
-            )
-        return None
+    def check(self, head: str, name: str) -> CheckText | None:
+        """The bot's newest check run on a commit."""
+        if not (runs := self._our_check_runs(head, name)):
+            return None
+        texts = {field: runs[-1]["output"].get(field) or "" for field in ("title", "summary", "text")}
+        return CheckText(conclusion=runs[-1]["conclusion"], **texts)
 
     def _our_check_runs(self, head: str, name: str) -> list[Any]:
+        """Oldest first."""
         slug = self.connection.login().removesuffix("[bot]")
         listed = self._call("GET", f"/commits/{head}/check-runs", check_name=name, filter="all", per_page=PAGE)
-        return [run for run in listed["check_runs"] if (run.get("app") or {}).get("slug") in (slug, None)]
+        ours = [run for run in listed["check_runs"] if (run.get("app") or {}).get("slug") in (slug, None)]
+        return sorted(ours, key=lambda run: run["id"])
 
     @retried
     def react(self, comment_id: int, content: Literal["eyes", "confused"]) -> None:
@@ -145,36 +142,85 @@ class Client:
             if error.status != 404:  # The comment may be gone; its command stands.
                 raise
 
-    @retried
-    def put_comment(self, number: int, marker: str, body: str, *, create: bool = True) -> None:
-        """Leave the bot with one comment that starts with `marker`, saying `body`."""
+    def is_ours(self, comment: Comment, marker: str) -> bool:
+        """Anyone can copy a marker, so the author counts too."""
+        author = comment.user.login if comment.user else None
+        return author == self.connection.login() and (comment.body or "").startswith(marker)
+
+    def put_comment(
+        self, number: int, marker: str, body: str, *, create: bool = True, known_id: int | None = None
+    ) -> int | None:
+        """Leave the bot with one comment that starts with `marker`, saying `body`.
+
+        Returns the ID to pass next time, which saves looking for the comment, or None if it must be looked for.
+        """
         body = body if body.startswith(marker) else f"{marker}\n{body}"
-        login = self.connection.login()
-        ours = [
-            comment
-            for comment in map(Comment.model_validate, self._pages(f"/issues/{number}/comments"))
-            if comment.user and comment.user.login == login and (comment.body or "").startswith(marker)
-        ]
-        if not ours and create:
-            self._call("POST", f"/issues/{number}/comments", {"body": body})
-        elif ours and ours[0].body != body:
+        with contextlib.suppress(Unavailable):
+            if known_id and self._unless_missing("PATCH", f"/issues/comments/{known_id}", {"body": body}):
+                return known_id
+            return self._find_and_put_comment(number, marker, body, create)
+        retried(self._find_and_put_comment)(number, marker, body, create)
+        return None  # A POST that timed out may yet take effect.
+
+    def _find_and_put_comment(self, number: int, marker: str, body: str, create: bool) -> int | None:
+        listed = map(Comment.model_validate, self._pages(f"/issues/{number}/comments"))
+        ours = [comment for comment in listed if self.is_ours(comment, marker)]
+        if not ours:
+            return int(self._call("POST", f"/issues/{number}/comments", {"body": body})["id"]) if create else None
+        if ours[0].body != body:
             self._call("PATCH", f"/issues/comments/{ours[0].id}", {"body": body})
         for extra in ours[1:]:  # From a POST that timed out, and took effect after its retry had looked.
             self._unless_missing("DELETE", f"/issues/comments/{extra.id}")
+        return ours[0].id
+
+    def put_check(
+        self, head: str, name: str, check: Check, *, external_id: str = "", known: Sequence[CheckRun] | None = None
+    ) -> list[CheckRun] | None:
+        """Make `check` the one check run of the bot's on `head` that counts.
+
+        Returns the runs to pass next time, which saves listing them, or None if they must be listed.
+        """
+        # A red check is too important to trust our notes for: a passing run that we do not know of would hide it.
+        trusted = known if check.conclusion in (None, *_PASSING) else None
+        with contextlib.suppress(Unavailable):
+            return self._put_check(head, name, check, external_id, trusted)
+        retried(self._put_check)(head, name, check, external_id, None)
+        return None  # A POST that timed out may yet take effect.
+
+    def _put_check(
+        self, head: str, name: str, check: Check, external_id: str, known: Sequence[CheckRun] | None
+    ) -> list[CheckRun]:
+        runs = list(map(_check_run, self._our_check_runs(head, name)) if known is None else known)
+        # GitHub accepts a request to reopen a completed run, and leaves it completed.
+        if runs and (check.conclusion or runs[-1].conclusion is None):
+            path = f"/check-runs/{runs[-1].id}"
+            # An update appends annotations, so it must leave out those that are there.
+            there = self._pages(f"{path}/annotations") if runs.pop().annotations and check.annotations else ()
+            seen = {(note["path"], note["start_line"], note["title"]) for note in there}
+            newest = self._call("PATCH", path, _check_fields(check, external_id, without=seen))
+        else:
+            fields = _check_fields(check, external_id) | {"name": name, "head_sha": head}
+            newest = self._call("POST", "/check-runs", fields)
+        # Among runs of one name, PyTorch's merge bot takes any that passes. So an older one may pass only if all do.
+        superseded = "neutral" if check.advisory else "cancelled"
+        output = {"title": "Superseded", "summary": "A newer run of this check counts instead."}
+        for old in runs:
+            if old.conclusion != superseded:
+                fields = {"status": "completed", "conclusion": superseded, "output": output}
+                self._call("PATCH", f"/check-runs/{old.id}", fields)
+        return [*(CheckRun(id=old.id, conclusion=superseded) for old in runs), _check_run(newest)]
 
     @retried
-    def put_check(self, head: str, name: str, check: Check, *, external_id: str = "", create: bool = True) -> None:
-        """Leave `head` with one check run of the bot's. With `create=False`, only one that is still open changes."""
-        ours = self._our_check_runs(head, name)
-        if not ours and create:
-            self._call("POST", "/check-runs", _check_fields(check, external_id) | {"name": name, "head_sha": head})
-        for run in ours:
-            if create or run["status"] != "completed":
-                path = f"/check-runs/{run['id']}"
-                # An update appends annotations, so it must leave out those that are there.
-                there = self._pages(f"{path}/annotations") if run["output"]["annotations_count"] else ()
-                seen = {(note["path"], note["start_line"], note["title"]) for note in there}
-                self._call("PATCH", path, _check_fields(check, external_id, without=seen))
+    def put_status(self, head: str, context: str, check: Check) -> None:
+        """The check's effect on merging, as a commit status."""
+        state = "pending" if check.conclusion is None else "success" if check.conclusion in _PASSING else "failure"
+        description = check.title.encode("ascii", "replace").decode()[:140]  # GitHub takes no emoji here.
+        fields = {"state": state, "context": context, "description": description, "target_url": check.details_url}
+        self._call("POST", f"/statuses/{head}", fields)
+
+
+def _check_run(run: Any) -> CheckRun:
+    return CheckRun(id=run["id"], conclusion=run["conclusion"], annotations=run["output"]["annotations_count"])
 
 
 def _check_fields(check: Check, external_id: str, *, without: set[Any] | None = None) -> dict[str, Any]:
@@ -195,6 +241,7 @@ def _check_fields(check: Check, external_id: str, *, without: set[Any] | None = 
         "status": "completed" if check.conclusion else "in_progress",
         "conclusion": check.conclusion,
         "details_url": check.details_url,
-        "output": {"title": check.title, "summary": check.summary, "annotations": annotations},
+        "output": {"title": check.title, "summary": check.summary, "annotations": annotations}
+        | ({"text": check.text} if check.text else {}),
     }
     return {name: value for name, value in fields.items() if value is not None}

@@ -3,9 +3,10 @@
 import functools
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from datetime import datetime
-from typing import Any
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar, cast
 
 import requests
 import structlog
@@ -14,7 +15,10 @@ from github import Auth, Github, GithubException
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
+
 ATTEMPTS = 6
+_REUSE_SECONDS = 60
 _RENEW_SECONDS_EARLY = 15 * 60  # A token handed to git must outlast the fetch.
 
 
@@ -59,6 +63,16 @@ class Connection:
         self._timeout = timeout
         self._local = threading.local()  # PyGithub's clients are not thread-safe.
         self._quiet_until = 0.0
+        self._recent: dict[Hashable, tuple[float, Any]] = {}
+        self.answered_at = 0.0
+        """The time of GitHub's latest answer, by its own clock: ours may be wrong, or step back."""
+
+    def reusing(self, key: Hashable, ask: Callable[[], T]) -> T:
+        """A true answer from the last minute, or else a new one. A stack's PRs all ask the same things."""
+        asked, answer = self._recent.get(key, (0, None))
+        if not answer or time.monotonic() - asked > _REUSE_SECONDS:
+            self._recent[key] = _, answer = time.monotonic(), ask()
+        return cast(T, answer)
 
     def token(self, repository: str) -> str:
         raise NotImplementedError
@@ -89,7 +103,7 @@ class Connection:
             {"Authorization": authorization} if authorization else {}
         )
         try:
-            return self._local.client.requester.requestJsonAndCheck(verb, path, query, headers, body)[1]
+            about, answer = self._local.client.requester.requestJsonAndCheck(verb, path, query, headers, body)
         except (requests.RequestException, ValueError) as error:  # ValueError: JSON that was cut short.
             raise Unavailable(f"{verb} {path}: no answer from {self._url} ({type(error).__name__})") from error
         except GithubException as error:
@@ -99,6 +113,8 @@ class Connection:
                 self._quiet_until = max(self._quiet_until, time.monotonic() + pause)
             kind = Unavailable if pause is not None or error.status >= 500 else GitHubError
             raise kind(f"{verb} {path}: GitHub answered {error.status} {said[:200]}", error.status) from error
+        self.answered_at = parsedate_to_datetime(about["date"]).timestamp() if "date" in about else time.time()
+        return answer
 
     def wait_for_rate_limit(self) -> None:
         while (seconds := self._quiet_until - time.monotonic()) > 0:

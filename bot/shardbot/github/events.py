@@ -1,14 +1,16 @@
-"""Turns a delivery into "look at this now". Deliveries come late, twice or never, so their state is not believed."""
+"""Turns a delivery into "update this PR". Deliveries come late, twice or never, so nothing is published from one."""
 
 import hashlib
 import hmac
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from shardbot.gate.commands import find_commands
-from shardbot.github.records import Comment, Number, Repository, Sha, User
+from shardbot.gate.commands import MAX_COMMANDS, find_commands
+from shardbot.gate.requests import Request
+from shardbot.github.records import Comment, Number, Pull, Repository, Sha, User
+from shardbot.render.comment import MARKER
 
 _PULL_ACTIONS = ("opened", "synchronize", "reopened", "ready_for_review", "converted_to_draft", "closed", "edited")
 
@@ -18,21 +20,14 @@ class Malformed(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    """One command, from a comment or from the Re-run button."""
-
-    id: str
-    user: str
-    line: str
-    comment_id: int | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
 class PullEvent:
     repository: str
-    subject: str
+    name: str
     """A PR's number, or a merge queue's branch."""
     requests: tuple[Request, ...] = ()
+    fingerprint: str | None = None
+    """Of the PR as the event describes it. If that is how we know it already, there is no need to ask GitHub."""
+    report_deleted: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +53,7 @@ class _Delivery(BaseModel):
     action: str | None = None
     repository: Repository | None = None
     sender: User | None = None
-    pull_request: _Issue | None = None
+    pull_request: Pull | _Issue | None = Field(default=None, union_mode="left_to_right")
     issue: _Issue | None = None
     comment: Comment | None = None
     check_run: _Commit | None = None
@@ -75,8 +70,15 @@ def requests_in(comment: Comment, *, name: str) -> tuple[Request, ...]:
     if comment.user is None or comment.user.type == "Bot":
         return ()
     return tuple(
-        Request(id=f"{comment.id}-{index}", user=comment.user.login, line=line, comment_id=comment.id)
-        for index, line in enumerate(find_commands(comment.body or "", name=name))
+        Request(
+            id=f"{comment.id}-{index}",
+            user=comment.user.login,
+            line=line,
+            comment_id=comment.id,
+            written_at=comment.created_at.timestamp(),
+            surplus=index == MAX_COMMANDS,
+        )
+        for index, line in enumerate(find_commands(comment.body or "", name=name)[: MAX_COMMANDS + 1])
     )
 
 
@@ -95,13 +97,19 @@ def read_event(kind: str, body: bytes, *, name: str) -> PullEvent | RerunEvent |
     repository = delivery.repository.full_name.lower()
     commit = delivery.check_run or delivery.check_suite
     match kind, delivery:
-        case "pull_request", _Delivery(pull_request=_Issue(number=number), action=action):
-            return PullEvent(repository=repository, subject=str(number)) if action in _PULL_ACTIONS else None
+        case "pull_request", _Delivery(pull_request=Pull() | _Issue() as pull, action=action):
+            fingerprint = pull.fingerprint if isinstance(pull, Pull) else None
+            event = PullEvent(repository=repository, name=str(pull.number), fingerprint=fingerprint)
+            return event if action in _PULL_ACTIONS else None
+        case "issue_comment", _Delivery(issue=_Issue() as issue, comment=Comment() as comment, action="deleted"):
+            ours = comment.user and comment.user.type == "Bot" and (comment.body or "").startswith(MARKER)
+            event = PullEvent(repository=repository, name=str(issue.number), report_deleted=True)
+            return event if ours and issue.pull_request else None
         case "issue_comment", _Delivery(issue=_Issue() as issue, comment=Comment() as comment, action=action):
             requests = requests_in(comment, name=name) if action == "created" and issue.pull_request else ()
-            return PullEvent(repository=repository, subject=str(issue.number), requests=requests) if requests else None
+            return PullEvent(repository=repository, name=str(issue.number), requests=requests) if requests else None
         case "merge_group", _Delivery(merge_group=_Commit(head_ref=ref)) if ref.isprintable():
-            return PullEvent(repository=repository, subject=ref.removeprefix("refs/heads/"))
+            return PullEvent(repository=repository, name=ref.removeprefix("refs/heads/"))
         case "check_run" | "check_suite", _Delivery(sender=User(login=user), action=action) if commit:
             rerun = RerunEvent(repository=repository, head=commit.head_sha, user=user)
             return rerun if action == "rerequested" else None

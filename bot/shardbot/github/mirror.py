@@ -1,26 +1,33 @@
-"""Fetches single commits with git: no history, and only the files that a review reads."""
+"""Pins a PR to commits, and fetches those with git: no history, and only the files that a review reads."""
 
 import contextlib
-import os
 import shutil
-import subprocess
 import threading
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import structlog
 
+from shardbot.errors import UsageError
 from shardbot.gate.commits import Commits
 from shardbot.github.client import Client
 from shardbot.github.records import Pull
 from shardbot.runner.watchdog import disk_bytes
-from shardbot.trees.changes import TESTS, WATCHED, Change, read_change, touches_dtensor
+from shardbot.trees.changes import Change, blobs_to_read, read_change, touches_dtensor
+from shardbot.trees.git import Git, GitError, lines
 
 log = structlog.get_logger()
 
 LIMIT_BYTES = 1 << 30
+MAX_SOURCES_BYTES = 64 << 20
 _GIT_SECONDS = 600
+_FETCH = ("fetch", "--quiet", "--no-tags", "--filter=blob:none", "origin", "--stdin")
+_CONFIG = {
+    "gc.auto": "0",
+    "core.bigFileThreshold": "1m",  # Larger files are streamed as they arrive, not held in memory.
+    "fetch.negotiationAlgorithm": "noop",  # Having a commit would imply having its files, which here it does not.
+}
 _in_use = threading.Lock()
 
 
@@ -29,6 +36,7 @@ class Mirror:
     folder: Path
     client: Client
     limit_bytes: int = LIMIT_BYTES
+    max_sources_bytes: int = MAX_SOURCES_BYTES
 
     def pin(self, pull: Pull) -> tuple[Commits | None, bool]:
         """The commits that a PR stands for, if it has a merge base, and whether it touches DTensor."""
@@ -38,52 +46,57 @@ class Mirror:
         default = self.client.about().default_branch
         trunk = None if pull.base.ref == default else self.client.compare(default, compared.merge_base)
         commits = Commits(base=compared.merge_base, head=pull.head.sha, trunk=(trunk or compared).merge_base)
+        if compared.paths is not None:
+            return commits, touches_dtensor(compared.paths)
         try:
-            return commits, touches_dtensor(self._changed_paths(commits) if compared.paths is None else compared.paths)
+            with self._holding(commits) as git:
+                return commits, touches_dtensor(git.changed(commits.base, commits.head))
         except OSError as error:  # Not knowing is never "no DTensor files".
             log.warning("cannot list the changed files", error=str(error))
             return commits, True
 
-    def _changed_paths(self, commits: Commits) -> list[str]:
-        with self._holding(commits) as env:
-            listed = self._git(env, "diff", "--name-only", "--no-renames", "-z", commits.base, commits.head)
-        return listed.split("\0")
-
     def read(self, commits: Commits) -> Change:
-        with self._holding(commits) as env:
-            # git would ask for each missing file by itself. A diff asks for all of its files at once.
-            nothing = self._git(env, "hash-object", "-t", "tree", os.devnull).strip()
-            self._git(env, "diff", "--shortstat", "--no-renames", nothing, commits.base, "--", *WATCHED)
-            for old, new in ((commits.trunk, commits.base), (commits.base, commits.head)):
-                self._git(env, "diff", "--shortstat", "--no-renames", old, new, "--", "torch/*.py", f"{TESTS}*.py")
-            return read_change(self.folder, commits.base, commits.head, since=commits.trunk)
+        """Raises Outage for what may pass, and UsageError for what is wrong with the commits."""
+        with self._holding(commits) as git:
+            changed = git.changed(commits.trunk, commits.base) | git.changed(commits.base, commits.head)
+            trees = [blobs_to_read(git, commit, changed).values() for commit in (commits.base, commits.head)]
+            fits = self._fetch_files(git, {blob for tree in trees for blob in tree})
+            if not fits or any(git.total_size(tree) > self.max_sources_bytes for tree in trees):
+                shutil.rmtree(self.folder)
+                raise UsageError(f"This PR's Python files come to more than {self.max_sources_bytes >> 20} MiB")
+            try:
+                return read_change(self.folder, commits.base, commits.head, since=commits.trunk)
+            except UsageError as error:  # Its message goes into a comment.
+                raise UsageError(str(error).replace(str(self.folder), self.client.repository)) from None
+
+    def _fetch_files(self, git: Git, blobs: set[str]) -> bool:
+        """All in one request. False if the download alone is larger than a base and a head may be together."""
+        most = 2 * self.max_sources_bytes
+        missing = blobs - set(git.text("cat-file", "--batch-all-objects", "--batch-check=%(objectname)").split())
+        try:
+            if missing:
+                replace(git, max_file_bytes=most).run(*_FETCH, stdin=lines(missing))
+        except GitError:
+            if any(pack.stat().st_size >= most for pack in self.folder.glob(".git/objects/pack/tmp_pack_*")):
+                return False
+            raise
+        return True
 
     @contextlib.contextmanager
-    def _holding(self, commits: Commits) -> Iterator[Mapping[str, str]]:
-        """The environment in which git can fetch more."""
+    def _holding(self, commits: Commits) -> Iterator[Git]:
+        """A repository with the commits and their folders, which can fetch their files."""
+        url = self.client.about().clone_url
         with _in_use:
-            url, env = self.client.about().clone_url, self.client.git_env()
+            git = Git(self.folder, self.client.git_env(_CONFIG), _GIT_SECONDS)
             # Starting afresh is cheap, and also clears the locks of a git that was killed.
             if disk_bytes(self.folder) > self.limit_bytes or any(self.folder.glob(".git/*.lock")):
                 shutil.rmtree(self.folder)
             self.folder.mkdir(parents=True, exist_ok=True)
             try:
-                self._git(env, "init", "--quiet")
-                self._git(env, "config", "remote.origin.url", url)
-                self._git(env, "config", "gc.auto", "0")
-                wanted = {commits.trunk, commits.base, commits.head}
-                self._git(env, "fetch", "--quiet", "--no-tags", "--depth=1", "--filter=blob:none", "origin", *wanted)
-                yield env
+                git.run("init", "--quiet")
+                git.run("config", "remote.origin.url", url)
+                git.run(*_FETCH, "--depth=1", stdin=lines({commits.trunk, commits.base, commits.head}))
+                yield git
             except OSError:
                 shutil.rmtree(self.folder, ignore_errors=True)
                 raise
-
-    def _git(self, env: Mapping[str, str], *arguments: str) -> str:
-        command = ["git", "-C", str(self.folder), *arguments]
-        try:
-            done = subprocess.run(command, env={**os.environ, **env}, capture_output=True, timeout=_GIT_SECONDS)
-        except subprocess.TimeoutExpired as error:
-            raise OSError(f"git {arguments[0]} took more than {_GIT_SECONDS} s") from error
-        if done.returncode:
-            raise OSError(f"git {arguments[0]} failed: {done.stderr.decode(errors='replace').strip()}")
-        return os.fsdecode(done.stdout)

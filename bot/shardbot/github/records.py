@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
+from shardbot.runner.cache import digest
+
 Sha = Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
 Number = Annotated[int, Field(gt=0, lt=1 << 63)]
 
@@ -13,7 +15,7 @@ QUEUE_BRANCHES = "gh-readonly-queue/"
 _QUEUE_BRANCH = re.compile(rf"{QUEUE_BRANCHES}(?P<base>[^\s\0]+)/pr-(?P<number>\d+)-(?P<parent>[0-9a-f]{{40,64}})")
 _STACK_BRANCH = re.compile(r"gh/[^/]+/\d+/base")
 _STACK_ENTRY = re.compile(r"^\* (?:__->__ )?#(\d{1,9})\b", re.MULTILINE)
-_MAX_STACK = 100
+_MAX_NEIGHBOURS = 100
 
 
 class User(BaseModel):
@@ -47,22 +49,40 @@ class Pull(BaseModel):
         return self.user.login if self.user else None
 
     @property
-    def stack(self) -> list[int]:
-        """The PRs in the list that ghstack keeps in the body, from the top down."""
-        entries = _STACK_ENTRY.findall(self.body or "") if _STACK_BRANCH.fullmatch(self.base.ref) else []
-        return list(dict.fromkeys(filter(None, map(int, entries))))[:_MAX_STACK]
+    def below(self) -> list[int]:
+        """The PRs that land with this one, nearest first."""
+        return self._neighbours()[1]
 
     @property
-    def below(self) -> list[int]:
-        """The PRs that land with this one."""
-        return self.stack[self.stack.index(self.number) + 1 :] if self.number in self.stack else []
+    def above(self) -> list[int]:
+        """Nearest first."""
+        return self._neighbours()[0]
+
+    def _neighbours(self) -> tuple[list[int], list[int]]:
+        """From the list that ghstack keeps in the body, which runs from the top down."""
+        entries = _STACK_ENTRY.findall(self.body or "") if _STACK_BRANCH.fullmatch(self.base.ref) else []
+        stack = list(dict.fromkeys(filter(None, map(int, entries))))
+        if self.number not in stack:
+            return [], []
+        place = stack.index(self.number)
+        return stack[:place][::-1][:_MAX_NEIGHBOURS], stack[place + 1 :][:_MAX_NEIGHBOURS]
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the gate could decide differently, comments aside. Empty once it is closed."""
+        if self.state == "closed":
+            return ""
+        return digest(self.head.sha, self.base.ref, self.base.sha, self.draft, self.below)
 
 
-def merge_group(branch: str, head: str) -> Pull | None:
+class MergeGroup(Pull):
     """A merge queue's branch as a PR from its parent commit, under the number of the PR that it adds."""
+
+
+def merge_group(branch: str, head: str) -> MergeGroup | None:
     if match := _QUEUE_BRANCH.fullmatch(branch):
         base = Branch(ref=match["base"], sha=match["parent"])
-        return Pull(number=int(match["number"]), state="open", head=Branch(ref=branch, sha=head), base=base)
+        return MergeGroup(number=int(match["number"]), state="open", head=Branch(ref=branch, sha=head), base=base)
     return None
 
 
@@ -77,6 +97,19 @@ class Comment(BaseModel):
     def pull_number(self) -> int | None:
         match = re.search(r"/pull/(\d+)#", self.html_url)
         return int(match[1]) if match else None
+
+
+class CheckRun(BaseModel):
+    id: Number
+    conclusion: str | None = None
+    annotations: int = 0
+
+
+class CheckText(BaseModel):
+    conclusion: str | None
+    title: str
+    summary: str
+    text: str
 
 
 class Comparison(BaseModel):

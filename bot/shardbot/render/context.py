@@ -14,6 +14,8 @@ class CommentContext:
     """The numbers of the blocked PRs below this one in its stack."""
     unvalidated_below: tuple[int, ...] = ()
     """The numbers of those that are undecided, or drafts. This PR lands with them, so it is not clean either."""
+    running: bool = False
+    """Whether the report is what a review has confirmed so far."""
     xfails_block: bool = False
     details_url: str | None = None
     bot_name: str = "shardbot"

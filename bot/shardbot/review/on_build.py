@@ -1,4 +1,4 @@
-"""A review on the chosen build."""
+"""A review on the build that was chosen for a PR, with a note that tells readers which it was."""
 
 from dataclasses import replace
 
@@ -15,12 +15,15 @@ def diff_on_build(choice: BuildChoice, settings: BuildSettings, change: Change, 
     """`diff_change` on the build that was chosen, with a note that names it."""
     if choice.source == "command":
         return _diff_of_two_builds(choice.clone_url, settings, change, options, host)
+
+    def noted(report: Report) -> Report:
+        return replace(report, notes=[describe(choice, report.run.torch), *report.notes])
+
+    noting = replace(host, found=lambda partial: host.found(noted(partial)))
     if choice.source == "nightly":
         with nightly_python(choice.version, settings, host) as python:
-            report = diff.diff_change(change, options, replace(host, python=python))
-    else:
-        report = diff.diff_change(change, options, host)
-    return replace(report, notes=[describe(choice, report.run.torch), *report.notes])
+            return noted(diff.diff_change(change, options, replace(noting, python=python)))
+    return noted(diff.diff_change(change, options, noting))
 
 
 def _diff_of_two_builds(
@@ -29,13 +32,16 @@ def _diff_of_two_builds(
     """The base is built too: on the head's build it would share the PR's faults, and they would pass as old."""
     base, head = change.base_commit, change.head_commit
     assert head
+
+    def noted(report: Report) -> Report:
+        note = "This PR changes compiled code, so its base and its head were both built from source."
+        return replace(report, run=replace(report.run, base=base, head=head), notes=[note, *report.notes])
+
     try:
         with built_python(clone_url, base, settings, host) as old, built_python(clone_url, head, settings, host) as new:
-            report = diff.diff_builds(old, new, options, host)
+            return noted(diff.diff_builds(old, new, options, replace(host, found=lambda it: host.found(noted(it)))))
     except NoBuildFits as error:
         return Report(verdict="undecided", undecided_because=str(error), run=Run(command="diff", base=base, head=head))
-    note = "This PR changes compiled code, so its base and its head were both built from source."
-    return replace(report, run=replace(report.run, base=base, head=head), notes=[note, *report.notes])
 
 
 def describe(choice: BuildChoice, ran_on: str) -> str:

@@ -1,131 +1,88 @@
-"""Follows and answers the commands on one PR."""
+"""Takes the stored commands of one PR to the gate, starts the reviews that they ask for, and answers them."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import structlog
 
-from shardbot.gate.commands import Help, Mistake, Validate, Waive, parse_command, suggest
-from shardbot.github import gate
+from shardbot.gate.commands import Help, Mistake, Validate
+from shardbot.gate.decision import PullState, with_started
+from shardbot.gate.requests import Request, follow
+from shardbot.gate.waivers import Waiver
+from shardbot.github import replies
 from shardbot.github.client import Client
-from shardbot.github.connection import GitHubError, Unavailable
-from shardbot.github.events import Request
 from shardbot.github.records import Pull
 from shardbot.render import messages
 from shardbot.render.comment import render_reply
+from shardbot.render.display import comment_context
 from shardbot.service.coordinator import Coordinator
-from shardbot.service.records import OpenRequest, Subject
+from shardbot.service.records import TrackedPull
 
 log = structlog.get_logger()
 
-MAX_RUNS_PER_USER = 3
-
-
-class _Refused(Exception):
-    """The message is the reply."""
+MAX_REVIEWS_PER_USER = 3
 
 
 @dataclass(frozen=True)
 class Answers:
     coordinator: Coordinator
     client: Client
-    subject: Subject
+    tracked: TrackedPull
     pull: Pull | None
 
-    def may_run(self) -> bool:
-        """Whether the PR's code may run without being asked for by someone with write permission."""
-        if self.subject.approved or self.subject.number is None or self.coordinator.settings.outsiders == "run":
-            return True
-        return bool(self.pull and self.pull.author and self.client.can_write(self.pull.author))
+    def follow_new_requests(self, state: PullState) -> PullState:
+        """The state afterwards."""
+        for waiting in self.coordinator.store.open_requests(self.tracked):
+            if waiting.over_limit:
+                self._refuse(waiting.request, messages.too_many_commands(self.coordinator.settings.commands_per_hour))
+            elif waiting.review_id is None:
+                state = self._follow(waiting.request, state)
+        return state
 
-    def follow_new_requests(self) -> None:
-        for waiting in self.coordinator.store.open_requests(self.subject):
-            if waiting.run_id is None:
-                try:
-                    self._follow(waiting)
-                except _Refused as refusal:
-                    self._react(waiting.request, "confused")
-                    self._answer(waiting.request, str(refusal))
-
-    def answer_ended_runs(self) -> None:
-        store = self.coordinator.store
-        for waiting in store.open_requests(self.subject):
-            run = store.run(waiting.run_id) if waiting.run_id else None
-            if run and run.report:
-                url = self.coordinator.page_url(run)
-                context = self.coordinator.settings.gate().context(run.report, waivers=self.subject.waivers, url=url)
-                self._answer(waiting.request, render_reply(run.report, context))
-            elif run is None or run.state == "stopped":
+    def answer_ended_reviews(self) -> None:
+        coordinator = self.coordinator
+        for waiting in coordinator.store.open_requests(self.tracked):
+            review = coordinator.store.review(waiting.review_id) if waiting.review_id else None
+            if review and review.report:
+                policy, url = coordinator.settings.policy(), coordinator.result(review).url
+                context = comment_context(policy, self.tracked.memory.waivers, url)
+                self._answer(waiting.request, render_reply(review.report, context))
+            elif review is None or review.state == "stopped":
                 self._answer(waiting.request, messages.run_stopped())
 
-    def _follow(self, waiting: OpenRequest) -> None:
-        settings, request = self.coordinator.settings, waiting.request
+    def _follow(self, request: Request, state: PullState) -> PullState:
         log.info("command", user=request.user, line=request.line)
-        if waiting.over_limit:
-            raise _Refused(messages.too_many_commands(settings.commands_per_hour))
-        match parse_command(request.line):
-            case Help():
-                self._answer(request, messages.help_text(settings.name))
-            case Mistake(problem, word, suggestion):
-                raise _Refused(messages.mistake(problem, word, suggestion, name=settings.name))
-            case Waive() as command:
-                self._answer(request, self._waive(command, by=request.user))
-            case Validate() as command:
-                run_id = self._validate(command, request)
-                self._react(request, "eyes")
-                self.coordinator.store.await_run(request, run_id)
-
-    def _waive(self, command: Waive, *, by: str) -> str:
-        if not self.client.can_write(by):
-            raise _Refused(messages.may_not_waive())
-        known = {finding.lower(): finding for finding in self.subject.blocking}
-        if command.finding not in known:
-            nearest = suggest(command.finding, known)
-            raise _Refused(messages.unknown_finding(command.finding, self.subject.blocking, nearest))
-        self.subject.waivers[known[command.finding]] = gate.WaivedId(by=by, reason=command.reason)
-        self.coordinator.store.save_subject(self.subject)
-        return messages.waived(known[command.finding], by=by, reason=command.reason)
-
-    def _validate(self, command: Validate, request: Request) -> str:
-        """The ID of the run that will answer."""
-        store, subject = self.coordinator.store, self.subject
+        policy = self.coordinator.settings.policy()
+        can_write = not isinstance(request.command, Help | Mistake) and self.client.can_write(request.user)
         is_author = self.pull is not None and request.user == self.pull.author
-        if self.client.can_write(request.user):
-            subject.approved = True
-            store.save_subject(subject)
-        elif not (is_author and self.may_run()):
-            raise _Refused(messages.may_not_run(is_author=is_author, name=self.coordinator.settings.name))
-        if subject.commits is None:
-            raise _Refused(messages.cannot_run())
-        options = command.options(xfails_block=self.coordinator.settings.xfails_block)
-        if same := next((run for run in store.active_runs(subject.key) if run.order.options == options), None):
-            return same.id
-        extra = [run for run in store.active_runs() if run.user == request.user and not run.order.full]
-        if not command.reruns_gate and len(extra) >= MAX_RUNS_PER_USER:  # A PR has only one full run at a time.
-            raise _Refused(messages.too_many_runs(MAX_RUNS_PER_USER))
-        self.coordinator.start_run(request.id, subject, subject.commits, command, user=request.user)
-        return request.id
+        answer, memory = follow(request, state, policy, can_write=can_write, is_author=is_author)
+        state, self.tracked.memory = replace(state, memory=memory), memory
+        self.coordinator.store.save_pull(self.tracked)
+        if isinstance(answer, Validate):
+            return self._start(answer, request, state)
+        respond = self._answer if isinstance(answer, Help | Waiver) else self._refuse
+        respond(request, messages.reply(answer, name=policy.name))
+        return state
 
-    def _react(self, request: Request, content: Literal["eyes", "confused"]) -> None:
-        if request.comment_id:
-            with _unless_refused():
-                self.client.react(request.comment_id, content)
+    def _start(self, command: Validate, request: Request, state: PullState) -> PullState:
+        store = self.coordinator.store
+        active = store.active_reviews()
+        same = next((it for it in store.active_reviews(self.tracked.key) if it.order.command == command), None)
+        if same is None:
+            narrow = [review for review in active if review.user == request.user and not review.order.command.is_full]
+            if not command.is_full and len(narrow) >= MAX_REVIEWS_PER_USER:  # A PR has one full review at a time.
+                self._refuse(request, messages.too_many_runs(MAX_REVIEWS_PER_USER))
+                return state
+            self.coordinator.start_review(request.id, self.tracked, command, user=request.user)
+            if store.is_active(request.id):  # An update that failed halfway may have started it, long ago.
+                state = with_started(state, command)
+        replies.react(self.client, request, "eyes")
+        store.await_review(request, same.id if same else request.id)
+        return state
+
+    def _refuse(self, request: Request, text: str) -> None:
+        replies.react(self.client, request, "confused")
+        self._answer(request, text)
 
     def _answer(self, request: Request, text: str) -> None:
-        if request.comment_id and self.subject.number:  # The Re-run button is answered by the check.
-            with _unless_refused():
-                gate.reply(self.client, text, number=self.subject.number, request_id=request.id)
+        replies.reply(self.client, self.tracked.number, request, text)
         self.coordinator.store.close_request(request)
-
-
-@contextlib.contextmanager
-def _unless_refused() -> Iterator[None]:
-    """A locked conversation takes no replies, and that must not hold up the check."""
-    try:
-        yield
-    except Unavailable:
-        raise
-    except GitHubError as error:
-        log.warning("reply refused", error=str(error))

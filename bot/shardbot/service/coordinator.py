@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import structlog
 
 from shardbot.gate.commands import Validate
-from shardbot.gate.commits import Commits
+from shardbot.gate.results import Result
 from shardbot.github.client import Client
 from shardbot.github.connection import Connection
 from shardbot.github.mirror import Mirror
-from shardbot.service import decisions
+from shardbot.service import scheduling
+from shardbot.service.parts import end_part, report_so_far
 from shardbot.service.queues import Queues
-from shardbot.service.records import Device, Order, Run, Subject
+from shardbot.service.records import Device, Order, Review, TrackedPull
 from shardbot.service.store import Store
 from shardbot.settings import Settings
 
@@ -39,27 +40,28 @@ class Coordinator:
     def device(self) -> Device:
         known, alive = self.store.workers().values(), self.live_workers().values()
         settings = self.settings
-        return decisions.choose_device(settings.device, known=known, alive=alive, fall_back=settings.cpu_fallback)
+        return scheduling.choose_device(settings.device, known=known, alive=alive, fall_back=settings.cpu_fallback)
 
-    def start_run(self, run_id: str, subject: Subject, commits: Commits, command: Validate, *, user: str) -> None:
-        """Record the run. The look that asked for it sees that it is queued."""
-        order = Order(
-            repository=subject.repository,
-            subject=subject.name,
-            commits=commits,
-            options=command.options(xfails_block=self.settings.xfails_block),
-            full=command.reruns_gate,
-        )
-        self.store.add_run(Run(id=run_id, token=secrets.token_hex(16), user=user, order=order, created_at=time.time()))
-        log.info("run started", run=run_id, head=commits.head, user=user, ops=command.ops)
+    def start_review(self, review_id: str, pull: TrackedPull, command: Validate, *, user: str) -> None:
+        """Record the review. The update that asked for it sees that it is queued."""
+        assert pull.commits
+        options = self.settings.policy().options(command)
+        order = Order(repository=pull.repository, pull=pull.name, commits=pull.commits, options=options)
+        # A PR's reviews are ordered by this time, so it must grow even if the clock has stepped back.
+        created_at = max(time.time(), self.store.latest_review_time(pull.key) + 0.001)
+        token = secrets.token_hex(16)
+        self.store.add_review(Review(id=review_id, token=token, user=user, order=order, created_at=created_at))
+        log.info("run started", run=review_id, head=pull.head, user=user, ops=command.ops)
 
-    def give_up(self, run: Run, because: str, *, part: int | None = None) -> None:
-        """End one part of a run, or all that are unfinished, as not validated."""
-        log.warning("run given up", run=run.id, because=because)
-        count = self.store.split_run(run.id, 1)
-        for index in range(count) if part is None else [part]:
-            self.store.add_part(run.id, index, run.order.commits.not_validated(because), None)
-        self.queues.look_at(run.order.repository, run.order.subject)
+    def give_up(self, review: Review, part: int, because: str) -> None:
+        log.warning("run given up", run=review.id, part=part, because=because)
+        end_part(self.store, self.queues, review, part, review.order.commits.not_validated(because), None)
 
-    def page_url(self, run: Run) -> str | None:
-        return f"{self.settings.public_url}/reports/{run.token}" if self.settings.public_url else None
+    def is_overdue(self, review: Review) -> bool:
+        return review.state == "active" and time.time() - review.created_at > self.settings.run_timeout_seconds
+
+    def result(self, review: Review) -> Result:
+        running = review.state == "active"
+        report = report_so_far(self.store, review) if running else review.report
+        url = f"{self.settings.public_url}/reports/{review.token}" if self.settings.public_url else None
+        return Result(id=review.id, command=review.order.command, report=report, running=running, url=url)

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,13 +10,16 @@ import sqlalchemy as sa
 import structlog
 from aiohttp import web
 
-from shardbot.github.events import Malformed, PullEvent, Request, is_signed, read_event
+from shardbot.gate.decision import Memory
+from shardbot.gate.requests import Request
+from shardbot.gate.results import combine
+from shardbot.github.events import Malformed, PullEvent, is_signed, read_event
+from shardbot.render.display import comment_context
 from shardbot.render.page import render_page
 from shardbot.service import metrics
 from shardbot.service.coordinator import Coordinator
-from shardbot.service.decisions import gate_report
-from shardbot.service.queues import DEVICES
-from shardbot.service.records import subject_key
+from shardbot.service.health import Health
+from shardbot.service.queues import DEVICES, Update
 
 log = structlog.get_logger()
 
@@ -39,11 +41,12 @@ class Listener:
         self._secret = coordinator.settings.secret()
         # Threads of their own, so that drawing pages cannot hold deliveries up.
         self._storing = ThreadPoolExecutor(2, "deliveries")
+        self._health = Health(coordinator.store)
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES, handler_args={"auto_decompress": False})
         app.router.add_post("/webhook", self._webhook)
-        app.router.add_get("/healthz", self._health)
+        app.router.add_get("/healthz", self._healthz)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/reports/{token:[0-9a-f]+}", self._report)
         return app
@@ -72,6 +75,7 @@ class Listener:
             return 400, f"malformed: {error}"
         except (sa.exc.SQLAlchemyError, TimeoutError) as error:
             log.error("delivery not stored", delivery=delivery, error=repr(error))
+            self._health.delivery_failed()
             return 503, "not stored: the database is unavailable"
 
     def _store(self, kind: str, delivery: str, body: bytes) -> str:
@@ -83,19 +87,17 @@ class Listener:
             log.warning("delivery ignored: the setting `repositories` does not list it", repository=event.repository)
             return "ignored: this repository is not served"
         if isinstance(event, PullEvent):
-            queues.look(event, key=delivery, asked_at=time.time())
+            queues.update(Update(event=event), key=delivery)
         else:
-            for subject in self._coordinator.store.subjects_at(event.repository, event.head):
-                rerun = Request(id=f"{delivery}-{subject.name}", user=event.user, line="validate")
-                queues.look(PullEvent(repository=event.repository, subject=subject.name, requests=(rerun,)))
+            for pull in self._coordinator.store.pulls_at(event.repository, event.head):
+                rerun = Request(id=f"{delivery}-{pull.name}", user=event.user, line="validate")
+                queues.update(Update(event=PullEvent(repository=event.repository, name=pull.name, requests=(rerun,))))
         return "stored"
 
-    async def _health(self, request: web.Request) -> web.Response:
-        try:
-            await asyncio.to_thread(self._coordinator.store.fact, "format")
-        except sa.exc.SQLAlchemyError:
-            return web.Response(status=503, text="the database is unavailable\n")
-        return web.Response(text="ok\n")
+    async def _healthz(self, request: web.Request) -> web.Response:
+        if await self._health.can_store():
+            return web.Response(text="ok\n")
+        return web.Response(status=503, text="the database is unavailable\n")
 
     async def _metrics(self, request: web.Request) -> web.Response:
         await asyncio.to_thread(self._update_gauges)
@@ -121,13 +123,17 @@ class Listener:
         return web.Response(text=page, content_type="text/html", headers=_PAGE_HEADERS)
 
     def _page(self, token: str) -> str | None:
-        store = self._coordinator.store
-        run = store.run_by_token(token)
-        if run is None or run.report is None:
+        coordinator, store = self._coordinator, self._coordinator.store
+        review = store.review_by_token(token)
+        if review is None or (report := coordinator.result(review).report) is None:
             return None
-        runs = store.runs_at(subject_key(run.order.repository, run.order.subject), run.order.commits)
-        found = gate_report(runs, xfails_block=run.order.options.xfails_block)
-        subject = store.subject(run.order.repository, run.order.subject)
-        context = self._coordinator.settings.gate().context(run.report, waivers=subject.waivers if subject else None)
-        # The check's page also shows the blocks that commands added.
-        return render_page(found[1] if found and found[0].id == run.id else run.report, context)
+        order = review.order
+        pull = store.pull(order.repository, order.pull)
+        memory = pull.memory if pull else Memory()
+        if pull and pull.commits == order.commits and order.command.is_full:
+            # The page that the check leads to also shows the blocks that other reviews added.
+            combined = combine(
+                list(map(coordinator.result, store.reviews_at(pull.key, order.commits))), memory.rechecks
+            )
+            report = combined.report if combined and combined.report and combined.id == review.id else report
+        return render_page(report, comment_context(coordinator.settings.policy(), memory.waivers, None))

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 import structlog
@@ -17,15 +18,14 @@ from aiohttp import web
 from shardbot import machine
 from shardbot.errors import UsageError
 from shardbot.github.connection import AppConnection
-from shardbot.runner.host import Host
 from shardbot.service.coordinator import Coordinator
 from shardbot.service.database import open_database
 from shardbot.service.fetch import fetch
 from shardbot.service.listener import Listener
-from shardbot.service.look import look
 from shardbot.service.queues import Queues, start_jobs
 from shardbot.service.store import Store
 from shardbot.service.timers import every, start_timers
+from shardbot.service.update import update
 from shardbot.service.worker import Worker
 from shardbot.settings import Settings
 
@@ -39,17 +39,17 @@ def run_coordinator(settings: Settings, *, config: Path | None, with_worker: boo
     settings.secret()  # A missing setting is named before anything starts.
     with contextlib.ExitStack() as stack:
         stack.enter_context(_state_folder(settings.state_dir))
-        engine = open_database(settings.database())
+        engine = open_database(settings.database(), upgrade=True)
         coordinator = Coordinator(settings=settings, connection=connection, store=Store(engine), queues=Queues(engine))
         if not with_worker and engine.dialect.name == "sqlite":
             raise UsageError("--no-worker needs database_url to name a PostgreSQL database, which workers can reach")
         device = "auto" if settings.cpu_fallback and not machine.gpus() else settings.device
         worker = stack.enter_context(_worker(_COORDINATOR, device, settings, engine, config)) if with_worker else None
         port = stack.enter_context(_listening(settings.host, settings.port))
-        jobs = {"look": partial(look, coordinator), "fetch": partial(fetch, coordinator)}
+        jobs: dict[str, Any] = {"update": partial(update, coordinator), "fetch": partial(fetch, coordinator)}
         review = (worker.device, worker.review) if worker else None
         with _then_exit(stack):
-            start_jobs(settings.database(), _COORDINATOR, **jobs, review=review)
+            start_jobs(settings.database(), _COORDINATOR, coordinator.queues, **jobs, review=review)
             start_timers(coordinator)
             asyncio.run(_serve(Listener(coordinator).application(), port, worker))
 
@@ -60,10 +60,10 @@ def run_worker(settings: Settings, *, config: Path | None) -> None:
     name = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
     with contextlib.ExitStack() as stack:
         worker = stack.enter_context(
-            _worker(name, settings.device, settings, open_database(settings.database()), config)
+            _worker(name, settings.device, settings, open_database(settings.database(), upgrade=True), config)
         )
         with _then_exit(stack):
-            start_jobs(settings.database(), name, review=(worker.device, worker.review))
+            start_jobs(settings.database(), name, worker.queues, review=(worker.device, worker.review))
             asyncio.run(_until_stopped(worker, "worker ready"))
 
 
@@ -75,7 +75,7 @@ def _worker(name: str, device: str, settings: Settings, engine: sa.Engine, confi
         worker = Worker(
             id=name,
             device="cpu" if gpu is None else "cuda",
-            host=Host(launcher=machine.launcher(settings, gpu, hidden=hidden)),
+            host=machine.host(settings, gpu, hidden=hidden),
             settings=settings,
             store=Store(engine),
             queues=Queues(engine),
@@ -85,7 +85,7 @@ def _worker(name: str, device: str, settings: Settings, engine: sa.Engine, confi
         log.info("worker set up", worker=name, device=worker.device, gpu=gpu, sandbox=settings.sandbox)
         yield worker
         with contextlib.suppress(sa.exc.SQLAlchemyError):
-            worker.heartbeat(leaving=True)
+            worker.leave()
 
 
 @contextlib.contextmanager

@@ -3,19 +3,20 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shardbot.gate.commands import Validate
 from shardbot.gate.commits import Commits
-from shardbot.github.events import Request
-from shardbot.github.gate import WaivedId
+from shardbot.gate.decision import Memory
+from shardbot.gate.policy import Status
+from shardbot.gate.requests import Request
 from shardbot.options import Options
 from shardbot_validator.report import Report
 
-Standing = Literal["clear", "pending", "blocked"]
 Device = Literal["cpu", "cuda"]
 
 
 @dataclass(kw_only=True)
-class Subject:
-    """A PR, or a merge queue's branch. Only its own looks write it."""
+class TrackedPull:
+    """A PR, or a merge queue's branch. Only its own updates write it."""
 
     repository: str
     name: str
@@ -26,52 +27,57 @@ class Subject:
     commits: Commits | None = None
     touches_dtensor: bool = False
     below: list[int] = field(default_factory=list)
-    approved: bool = False
-    """Whether someone with write permission has asked for a run."""
-    blocking: list[str] = field(default_factory=list)
-    """The IDs that can be waived."""
-    waivers: dict[str, WaivedId] = field(default_factory=dict)
-    standing: Standing = "pending"
-    """Its own, whatever the PRs below it do."""
+    memory: Memory = field(default_factory=Memory)
+    own: Status = "pending"
+    status: Status = "pending"
+    """These two are those of the gate's last decision."""
+    neighbours: str = ""
+    """A digest of how the PRs below it, and the others at its commit, stood at that decision."""
     open_check: str | None = None
     """The commit on which a check may be open."""
-    published: str = ""
-    """A digest of what was last published."""
+    check_shown: str = ""
+    comment_shown: str = ""
+    """Digests of what was last published."""
+    may_have_comment: bool = False
+    comment_id: int | None = None
     settled: bool = True
-    """False from the start of a look until its end, so the timer repeats one that failed."""
-    looked_at: float = 0
+    """False from the start of an update until its end, so the timer repeats one that failed."""
 
     @property
     def key(self) -> str:
-        return subject_key(self.repository, self.name)
+        return pull_key(self.repository, self.name)
 
     @property
     def number(self) -> int | None:
         return int(self.name) if self.name.isdecimal() else None
 
 
-def subject_key(repository: str, name: str | int) -> str:
+def pull_key(repository: str, name: str | int) -> str:
     return f"{repository}#{name}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """What a run is to do."""
+    """What a review is to do."""
 
     repository: str
-    subject: str
+    pull: str
     commits: Commits
     options: Options
-    full: bool
-    """Whether it covers the affected ops, and so may decide the check."""
+
+    @property
+    def command(self) -> Validate:
+        it = self.options
+        return Validate(ops=it.ops, dtype=it.dtype, world_size=it.world_size, max_samples=it.max_samples)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class Review:
     id: str
     token: str
     """The unguessable part of its page's address."""
     user: str
+    """Whose share of the workers it counts against."""
     order: Order
     state: Literal["active", "done", "stopped"] = "active"
     parts: int | None = None
@@ -84,5 +90,5 @@ class Run:
 class OpenRequest:
     request: Request
     over_limit: bool = False
-    run_id: str | None = None
-    """The run whose report will answer it."""
+    review_id: str | None = None
+    """The review whose report will answer it."""

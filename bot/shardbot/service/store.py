@@ -12,22 +12,25 @@ from sqlalchemy.dialects import postgresql, sqlite
 from shardbot.builds.settings import BuildChoice
 from shardbot.errors import UsageError
 from shardbot.gate.commits import Commits
-from shardbot.github.events import Request
+from shardbot.gate.requests import Request
+from shardbot.github.records import CheckRun
 from shardbot.review.reports import dump_report, load_report
-from shardbot.service.database import facts, parts, requests, runs, subjects, workers
-from shardbot.service.records import Device, OpenRequest, Order, Run, Subject, subject_key
+from shardbot.service.records import Device, OpenRequest, Order, Review, TrackedPull, pull_key
+from shardbot.service.tables import checks, facts, parts, progress, pulls, requests, reviews, workers
 from shardbot.trees.changes import Change
 from shardbot_validator.report import Report
 
 KEEP_SECONDS = 30 * 86400
 KEEP_REPORT_BYTES = 1 << 30
+_KEEP_CHECK_SECONDS = 365 * 86400
 _KEEP_WORKER_SECONDS = 7 * 86400
 
-_SUBJECT = TypeAdapter(Subject)
+_PULL = TypeAdapter(TrackedPull)
 _REQUEST = TypeAdapter(Request)
+_CHECK_RUNS = TypeAdapter(list[CheckRun])
 _ORDER = TypeAdapter(Order)
 _NOW = sa.cast(sa.extract("epoch", sa.func.now()), sa.Double)  # The one clock that all machines share.
-_RUN = sa.select(*(column for column in runs.c if column is not runs.c.change)).order_by(runs.c.created_at)
+_REVIEW = sa.select(*(column for column in reviews.c if column is not reviews.c.change)).order_by(reviews.c.created_at)
 
 
 class Store:
@@ -62,52 +65,67 @@ class Store:
     def set_fact(self, name: str, value: str) -> None:
         self._insert(facts, overwrite=True, name=name, value=value)
 
-    def _subjects(self, *where: sa.ColumnElement[bool]) -> list[Subject]:
-        return [_SUBJECT.validate_json(row.json) for row in self._read(sa.select(subjects.c.json).where(*where))]
+    def _pulls(self, *where: sa.ColumnElement[bool]) -> list[TrackedPull]:
+        return [_PULL.validate_json(row.json) for row in self._read(sa.select(pulls.c.json).where(*where))]
 
-    def subject(self, repository: str, name: str | int) -> Subject | None:
-        return next(iter(self._subjects(subjects.c.key == subject_key(repository, name))), None)
+    def pull(self, repository: str, name: str | int) -> TrackedPull | None:
+        return next(iter(self._pulls(pulls.c.key == pull_key(repository, name))), None)
 
-    def subjects_at(self, repository: str, head: str) -> list[Subject]:
-        return [subject for subject in self._subjects(subjects.c.head == head) if subject.repository == repository]
+    def pulls_at(self, repository: str, head: str) -> list[TrackedPull]:
+        return [pull for pull in self._pulls(pulls.c.head == head) if pull.repository == repository]
 
-    def subjects_above(self, lower: Subject) -> list[Subject]:
-        stacked = self._subjects(subjects.c.stacked)
+    def twins(self, pull: TrackedPull, head: str | None) -> list[TrackedPull]:
+        """The other open PRs at that commit. They all share its one check."""
+        return [twin for twin in self.pulls_at(pull.repository, head) if twin.name != pull.name] if head else []
+
+    def pulls_above(self, lower: TrackedPull) -> list[TrackedPull]:
+        stacked = self._pulls(pulls.c.stacked)
         return [s for s in stacked if s.repository == lower.repository and lower.number in s.below]
 
-    def unsettled_subjects(self) -> list[Subject]:
-        return self._subjects(~subjects.c.settled)
+    def unsettled_pulls(self) -> list[TrackedPull]:
+        return self._pulls(~pulls.c.settled)
 
-    def save_subject(self, subject: Subject) -> None:
-        columns = {"head": subject.head, "stacked": bool(subject.below), "settled": subject.settled}
-        content = {"looked_at": subject.looked_at or time.time(), "json": _SUBJECT.dump_json(subject)}
-        self._insert(subjects, overwrite=True, key=subject.key, **columns, **content)
+    def save_pull(self, pull: TrackedPull) -> None:
+        columns = {"head": pull.head, "stacked": bool(pull.below), "settled": pull.settled}
+        content = {"looked_at": time.time(), "json": _PULL.dump_json(pull)}
+        self._insert(pulls, overwrite=True, key=pull.key, **columns, **content)
 
-    def add_request(self, subject: Subject, request: Request, *, per_hour: int) -> None:
+    def check_runs(self, commit: str) -> list[CheckRun] | None:
+        """Ours on a commit, or None if only GitHub can tell."""
+        rows = self._read(sa.select(checks.c.runs).where(checks.c.commit == commit))
+        if not rows:
+            return []
+        return _CHECK_RUNS.validate_json(rows[0].runs) if rows[0].runs else None
+
+    def set_check_runs(self, commit: str, runs: list[CheckRun] | None) -> None:
+        packed = None if runs is None else _CHECK_RUNS.dump_json(runs)
+        self._insert(checks, overwrite=True, commit=commit, runs=packed, written_at=time.time())
+
+    def add_request(self, pull: TrackedPull, request: Request, *, per_hour: int) -> None:
         """The first request over the user's limit is kept, to say so. Later ones are dropped."""
         recent = requests.c.user == request.user, requests.c.created_at > time.time() - 3600
         count = self._value(sa.select(sa.func.count()).select_from(requests).where(*recent))
         if count <= per_hour:
-            columns = {"subject": subject.key, "user": request.user, "created_at": time.time()}
+            columns = {"subject": pull.key, "user": request.user, "created_at": time.time()}
             content = {"over_limit": count == per_hour, "json": _REQUEST.dump_json(request)}
             self._insert(requests, overwrite=False, id=request.id, **columns, **content)
 
-    def open_requests(self, subject: Subject) -> list[OpenRequest]:
-        unanswered = sa.select(requests).where(requests.c.subject == subject.key, ~requests.c.answered)
+    def open_requests(self, pull: TrackedPull) -> list[OpenRequest]:
+        unanswered = sa.select(requests).where(requests.c.subject == pull.key, ~requests.c.answered)
         return [
-            OpenRequest(request=_REQUEST.validate_json(row.json), over_limit=row.over_limit, run_id=row.run_id)
+            OpenRequest(request=_REQUEST.validate_json(row.json), over_limit=row.over_limit, review_id=row.run_id)
             for row in self._read(unanswered.order_by(requests.c.created_at))
         ]
 
-    def await_run(self, request: Request, run_id: str) -> None:
-        self._write(requests.update().where(requests.c.id == request.id).values(run_id=run_id))
+    def await_review(self, request: Request, review_id: str) -> None:
+        self._write(requests.update().where(requests.c.id == request.id).values(run_id=review_id))
 
     def close_request(self, request: Request) -> None:
         self._write(requests.update().where(requests.c.id == request.id).values(answered=True))
 
-    def _runs(self, *where: sa.ColumnElement[bool]) -> list[Run]:
+    def _reviews(self, *where: sa.ColumnElement[bool]) -> list[Review]:
         return [
-            Run(
+            Review(
                 id=row.id,
                 token=row.token,
                 user=row.user,
@@ -117,63 +135,87 @@ class Store:
                 report=_unpacked(row.report, order) if row.report else None,
                 created_at=row.created_at,
             )
-            for row in self._read(_RUN.where(*where))
+            for row in self._read(_REVIEW.where(*where))
         ]
 
-    def run(self, run_id: str) -> Run | None:
-        return next(iter(self._runs(runs.c.id == run_id)), None)
+    def review(self, review_id: str) -> Review | None:
+        return next(iter(self._reviews(reviews.c.id == review_id)), None)
 
-    def run_by_token(self, token: str) -> Run | None:
-        return next(iter(self._runs(runs.c.token == token)), None)
+    def review_by_token(self, token: str) -> Review | None:
+        return next(iter(self._reviews(reviews.c.token == token)), None)
 
-    def runs_at(self, key: str, commits: Commits) -> list[Run]:
+    def reviews_at(self, key: str, commits: Commits) -> list[Review]:
         """Oldest first, without those that were stopped."""
-        found = self._runs(runs.c.subject == key, runs.c.head == commits.head, runs.c.state != "stopped")
-        return [run for run in found if run.order.commits.base == commits.base]
+        found = self._reviews(reviews.c.subject == key, reviews.c.head == commits.head, reviews.c.state != "stopped")
+        return [review for review in found if review.order.commits.base == commits.base]
 
-    def active_runs(self, key: str | None = None) -> list[Run]:
-        return self._runs(runs.c.state == "active", *([runs.c.subject == key] if key else []))
+    def active_reviews(self, key: str | None = None) -> list[Review]:
+        return self._reviews(reviews.c.state == "active", *([reviews.c.subject == key] if key else []))
 
-    def is_active(self, run_id: str) -> bool:
-        return bool(self._value(sa.select(runs.c.state).where(runs.c.id == run_id)) == "active")
+    def latest_review_time(self, key: str) -> float:
+        return float(self._value(sa.select(sa.func.max(reviews.c.created_at)).where(reviews.c.subject == key)) or 0)
 
-    def add_run(self, run: Run) -> None:
-        order = run.order
-        columns = {"subject": subject_key(order.repository, order.subject), "head": order.commits.head}
-        about = {"token": run.token, "user": run.user, "state": run.state, "created_at": run.created_at}
-        self._insert(runs, overwrite=False, id=run.id, order=_ORDER.dump_json(order), **columns, **about)
+    def is_active(self, review_id: str) -> bool:
+        return bool(self._value(sa.select(reviews.c.state).where(reviews.c.id == review_id)) == "active")
 
-    def set_sources(self, run_id: str, change: Change, build: BuildChoice) -> None:
+    def add_review(self, review: Review) -> None:
+        order = review.order
+        columns = {"subject": pull_key(order.repository, order.pull), "head": order.commits.head}
+        about = {"token": review.token, "user": review.user, "state": review.state, "created_at": review.created_at}
+        self._insert(reviews, overwrite=False, id=review.id, order=_ORDER.dump_json(order), **columns, **about)
+
+    def set_sources(self, review_id: str, change: Change, build: BuildChoice) -> None:
         sources = {"change": change.pack(), "build": build.model_dump_json()}
-        self._write(runs.update().where(runs.c.id == run_id, runs.c.state == "active").values(sources))
+        self._write(reviews.update().where(reviews.c.id == review_id, reviews.c.state == "active").values(sources))
 
-    def sources(self, run_id: str) -> tuple[Change, BuildChoice] | None:
-        """None once the run has ended."""
+    def sources(self, review_id: str) -> tuple[Change, BuildChoice] | None:
+        """None once the review has ended."""
         for row in self._read(
-            sa.select(runs.c.change, runs.c.build).where(runs.c.id == run_id, runs.c.state == "active")
+            sa.select(reviews.c.change, reviews.c.build).where(reviews.c.id == review_id, reviews.c.state == "active")
         ):
             return Change.unpack(row.change), BuildChoice.model_validate_json(row.build)
         return None
 
-    def split_run(self, run_id: str, count: int) -> int:
+    def split_review(self, review_id: str, count: int) -> int:
         """The number of parts: `count`, unless it was decided before."""
-        self._write(runs.update().where(runs.c.id == run_id, runs.c.parts.is_(None)).values(parts=count))
-        return int(self._value(sa.select(runs.c.parts).where(runs.c.id == run_id)) or count)
+        self._write(reviews.update().where(reviews.c.id == review_id, reviews.c.parts.is_(None)).values(parts=count))
+        return int(self._value(sa.select(reviews.c.parts).where(reviews.c.id == review_id)) or count)
 
-    def add_part(self, run_id: str, index: int, report: Report, device: Device | None) -> None:
+    def add_part(self, review_id: str, index: int, report: Report, device: Device | None) -> None:
         """The first report of a part stands."""
-        self._insert(parts, overwrite=False, run_id=run_id, index=index, device=device, report=_packed(report))
+        self._insert(parts, overwrite=False, run_id=review_id, index=index, device=device, report=_packed(report))
 
-    def parts(self, run: Run) -> list[tuple[Report, Device | None]]:
-        rows = self._read(sa.select(parts).where(parts.c.run_id == run.id).order_by(parts.c.index))
-        return [(_unpacked(row.report, run.order), row.device) for row in rows]
+    def parts(self, review: Review) -> dict[int, tuple[Report, Device | None]]:
+        rows = self._read(sa.select(parts).where(parts.c.run_id == review.id).order_by(parts.c.index))
+        return {row.index: (_unpacked(row.report, review.order), row.device) for row in rows}
 
-    def end_run(self, run_id: str, report: Report | None) -> None:
-        """With no report, the run is stopped."""
+    def count_start(self, review_id: str, index: int) -> int:
+        """How often the part has now been started since it last came to an orderly end."""
+        this = progress.c.run_id == review_id, progress.c.index == index
+        starts = int(self._value(sa.select(progress.c.starts).where(*this)) or 0) + 1
+        self._insert(progress, overwrite=True, run_id=review_id, index=index, starts=starts)
+        return starts
+
+    def forget_starts(self, review_id: str, index: int) -> None:
+        self._write(progress.update().where(progress.c.run_id == review_id, progress.c.index == index).values(starts=0))
+
+    def set_progress(self, review_id: str, index: int, report: Report) -> None:
+        self._insert(progress, overwrite=True, run_id=review_id, index=index, report=_packed(report))
+
+    def progress(self, review: Review) -> dict[int, Report]:
+        """What the parts under way have confirmed."""
+        rows = self._read(sa.select(progress).where(progress.c.run_id == review.id, progress.c.report.is_not(None)))
+        return {row.index: _unpacked(row.report, review.order) for row in rows}
+
+    def end_review(self, review_id: str, report: Report | None) -> None:
+        """With no report, the review is stopped."""
         outcome = {"state": "done", "report": _packed(report)} if report else {"state": "stopped"}
         self._write(
-            runs.update().where(runs.c.id == run_id, runs.c.state == "active").values(change=None, **outcome),
-            parts.delete().where(parts.c.run_id == run_id),
+            reviews.update()
+            .where(reviews.c.id == review_id, reviews.c.state == "active")
+            .values(change=None, **outcome),
+            parts.delete().where(parts.c.run_id == review_id),
+            progress.delete().where(progress.c.run_id == review_id),
         )
 
     def heartbeat(self, worker_id: str, device: Device, *, leaving: bool = False) -> None:
@@ -182,19 +224,23 @@ class Store:
 
     def workers(self, *, within: float = _KEEP_WORKER_SECONDS) -> dict[str, Device]:
         """The workers that were heard from within so many seconds."""
-        return {row.id: row.device for row in self._read(sa.select(workers).where(workers.c.seen_at >= _NOW - within))}
+        recent = workers.c.seen_at.between(_NOW - within, _NOW + within)  # The clock may have stepped back.
+        return {row.id: row.device for row in self._read(sa.select(workers).where(recent))}
 
     def prune(self, *, seconds: float = KEEP_SECONDS, report_bytes: int = KEEP_REPORT_BYTES) -> None:
         """Forget what is old, and the oldest reports beyond the limit. An open PR keeps its waivers."""
         old = time.time() - seconds
-        newer_bytes = sa.func.sum(sa.func.length(runs.c.report)).over(order_by=runs.c.created_at.desc())
-        sizes = sa.select(runs.c.id, newer_bytes.label("bytes")).subquery()
-        surplus = runs.c.id.in_(sa.select(sizes.c.id).where(sizes.c.bytes > report_bytes))
+        newer_bytes = sa.func.sum(sa.func.length(reviews.c.report)).over(order_by=reviews.c.created_at.desc())
+        sizes = sa.select(reviews.c.id, newer_bytes.label("bytes")).subquery()
+        surplus = reviews.c.id.in_(sa.select(sizes.c.id).where(sizes.c.bytes > report_bytes))
+        active = sa.select(reviews.c.id).where(reviews.c.state == "active")
         self._write(
-            runs.delete().where(runs.c.state != "active", (runs.c.created_at < old) | surplus),
-            parts.delete().where(parts.c.run_id.not_in(sa.select(runs.c.id).where(runs.c.state == "active"))),
+            reviews.delete().where(reviews.c.state != "active", (reviews.c.created_at < old) | surplus),
+            parts.delete().where(parts.c.run_id.not_in(active)),
+            progress.delete().where(progress.c.run_id.not_in(active)),
+            checks.delete().where(checks.c.written_at < time.time() - _KEEP_CHECK_SECONDS),
             requests.delete().where(requests.c.created_at < old),
-            subjects.delete().where(subjects.c.head.is_(None), subjects.c.looked_at < old),
+            pulls.delete().where(pulls.c.head.is_(None), pulls.c.looked_at < old),
             workers.delete().where(workers.c.seen_at < _NOW - _KEEP_WORKER_SECONDS),
         )
 

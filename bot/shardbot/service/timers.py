@@ -1,4 +1,4 @@
-"""The coordinator's timers, which make up for lost deliveries, dead workers and jobs that will never end."""
+"""The coordinator's timers, which make up for lost deliveries, dead workers and jobs that keep failing."""
 
 import functools
 import threading
@@ -10,9 +10,9 @@ import structlog
 
 from shardbot.github.connection import GitHubError
 from shardbot.github.events import PullEvent, requests_in
+from shardbot.github.records import Pull
 from shardbot.service.coordinator import Coordinator
-from shardbot.service.decisions import fingerprint
-from shardbot.service.queues import ATTEMPTS
+from shardbot.service.queues import ATTEMPTS, Update
 
 log = structlog.get_logger()
 
@@ -42,53 +42,55 @@ def start_timers(coordinator: Coordinator) -> None:
 
 
 def supervise(coordinator: Coordinator) -> None:
-    store, queues, limit = coordinator.store, coordinator.queues, coordinator.settings.run_timeout_seconds
+    store, queues = coordinator.store, coordinator.queues
 
-    def give_up_part(run_id: str, part: int) -> None:
-        if (run := store.run(run_id)) and run.state == "active":
-            coordinator.give_up(run, f"The job failed {ATTEMPTS} times. The service's log has the cause", part=part)
+    def give_up(review_id: str, part: int) -> None:
+        if (review := store.review(review_id)) and review.state == "active":
+            coordinator.give_up(review, part, f"The job failed {ATTEMPTS} times. The service's log has the cause")
 
     for worker in queues.busy_workers() - coordinator.live_workers().keys():
         log.warning("taking over from a silent worker", worker=worker)
         queues.take_over(worker)
     queues.move_waiting_reviews(to=coordinator.device())
-    queues.clear_failures(give_up_part)
-    for run in store.active_runs():
-        if time.time() - run.created_at > limit and len(store.parts(run)) != run.parts:
-            cause = "The run did not end" if run.parts else "No worker took this run"
-            coordinator.give_up(run, f"{cause} within {limit:g} s")
+    queues.clear_failures(give_up)
+    for review in filter(coordinator.is_overdue, store.active_reviews()):
+        queues.update_pull(review.order.repository, review.order.pull, key=f"overdue-{review.id}")
 
 
 def sweep(coordinator: Coordinator, repository: str) -> None:
-    """Look at whatever changed since the last sweep. The first starts from now, and leaves older PRs in peace."""
-    store, started, cursor = coordinator.store, int(time.time()), f"swept {repository}"
+    """Update whatever changed since the last sweep. The first starts from now, and leaves older PRs in peace."""
+    store, client, cursor = coordinator.store, coordinator.client(repository), f"swept {repository}"
     if (stored := store.fact(cursor)) is None:
-        store.set_fact(cursor, stored := str(started))
-    since = datetime.fromtimestamp(max(int(stored), started - _MAX_LOOK_BACK_SECONDS), UTC)
+        store.set_fact(cursor, stored := str(int(time.time())))
     try:
-        _sweep_pulls(coordinator, repository, since)
+        groups = client.merge_groups()
+        now = int(client.connection.answered_at)  # GitHub's clock dates what we ask for, and ours may be wrong.
+        start = min(int(stored), now)
+        since = datetime.fromtimestamp(max(start, now - _MAX_LOOK_BACK_SECONDS), UTC)
+        _sweep_pulls(coordinator, repository, groups, since)
         _sweep_comments(coordinator, repository, since)
     except GitHubError as error:
         log.warning("sweep failed", repository=repository, error=str(error))
     else:
-        store.set_fact(cursor, str(max(int(stored), started - _OVERLAP_SECONDS)))
+        store.set_fact(cursor, str(max(start, now - _OVERLAP_SECONDS)))
 
 
-def _sweep_pulls(coordinator: Coordinator, repository: str, since: datetime) -> None:
-    store, client = coordinator.store, coordinator.client(repository)
-    pulls = {str(pull.number): pull for pull in client.pulls_updated_since(since)}
-    pulls |= {group.head.ref: group for group in client.merge_groups()}
-    stale = {subject.name for subject in store.unsettled_subjects() if subject.repository == repository}
-    for name, pull in pulls.items():
-        subject = store.subject(repository, name)
-        if fingerprint(pull) != (subject.fingerprint if subject else ""):
-            stale.add(name)
-    for name in stale:
-        coordinator.queues.look(PullEvent(repository=repository, subject=name), asked_at=time.time())
+def _sweep_pulls(coordinator: Coordinator, repository: str, groups: list[Pull], since: datetime) -> None:
+    store, queues = coordinator.store, coordinator.queues
+    pulls = {str(pull.number): pull for pull in coordinator.client(repository).pulls_updated_since(since)}
+    for name, pull in (pulls | {group.head.ref: group for group in groups}).items():
+        tracked = store.pull(repository, name)
+        if pull.fingerprint != (tracked.fingerprint if tracked else ""):
+            event = PullEvent(repository=repository, name=name, fingerprint=pull.fingerprint)
+            queues.update(Update(event=event, listed=None if tracked else pulls.get(name)))
+    for tracked in store.unsettled_pulls():
+        if tracked.repository == repository:
+            event = PullEvent(repository=repository, name=tracked.name, fingerprint=tracked.fingerprint)
+            queues.update(Update(event=event))
 
 
 def _sweep_comments(coordinator: Coordinator, repository: str, since: datetime) -> None:
     for comment in coordinator.client(repository).comments_since(since):
         if comment.pull_number and (requests := requests_in(comment, name=coordinator.settings.name)):
-            event = PullEvent(repository=repository, subject=str(comment.pull_number), requests=requests)
-            coordinator.queues.look(event)
+            event = PullEvent(repository=repository, name=str(comment.pull_number), requests=requests)
+            coordinator.queues.update(Update(event=event))

@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from shardbot.errors import UsageError
+from shardbot.errors import Outage, UsageError
 
 
-class GitError(OSError):
+class GitError(Outage):
     """The message has what git said."""
 
 

@@ -1,0 +1,78 @@
+"""Who may give which command, and what it does."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from shardbot.gate.commands import MAX_COMMANDS, Help, Mistake, Validate, Waive, parse_command, suggest
+from shardbot.gate.decision import Memory, PullState, may_run
+from shardbot.gate.policy import Policy
+from shardbot.gate.waivers import Waiver
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One command, from a comment or from the Re-run button."""
+
+    id: str
+    user: str
+    line: str
+    comment_id: int | None = None
+    written_at: float | None = None
+    """By GitHub's clock."""
+    surplus: bool = False
+    """Whether it is the first of those beyond a comment's limit."""
+
+    @property
+    def command(self) -> Validate | Waive | Help | Mistake:
+        if self.surplus:
+            return Mistake(f"A comment takes {MAX_COMMANDS} commands, so nothing was done from here on:", self.line)
+        return parse_command(self.line)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    why: Literal["not approved", "not the author", "may not waive", "nothing to compare", "found since"]
+
+
+@dataclass(frozen=True)
+class UnknownId:
+    given: str
+    known: tuple[str, ...]
+    suggestion: str | None
+
+
+Reply = Help | Mistake | Refusal | UnknownId | Waiver
+"""An answer that needs no review."""
+
+
+def follow(
+    request: Request, state: PullState, policy: Policy, *, can_write: bool, is_author: bool
+) -> tuple[Validate | Reply, Memory]:
+    """The review to start or the reply to give, and the PR's memory afterwards."""
+    memory = state.memory
+    match command := request.command:
+        case Validate():
+            if not (can_write or (is_author and may_run(state, policy))):
+                return Refusal("not approved" if is_author else "not the author"), memory
+            memory = replace(memory, approved=memory.approved or can_write)
+            return command if state.commits else Refusal("nothing to compare"), memory
+        case Waive():
+            reply = _waive(command, request, memory) if can_write else Refusal("may not waive")
+            if isinstance(reply, Waiver) and reply not in memory.waivers:
+                memory = replace(memory, waivers=(reply, *memory.waivers))
+            return reply, memory
+    return command, memory
+
+
+def _waive(command: Waive, request: Request, memory: Memory) -> Reply:
+    if given_before := next((waiver for waiver in memory.waivers if waiver.request_id == request.id), None):
+        return given_before
+    named = [shown for shown in memory.shown if shown.id.lower() == command.finding]
+    if not named:
+        known = tuple(sorted({shown.id for shown in memory.shown}))
+        return UnknownId(command.finding, known, suggest(command.finding, known))
+    # A command can reach us late, after a newer report has put more faults under the same ID.
+    seen = [shown.fault for shown in named if request.written_at is None or shown.since <= request.written_at]
+    if not seen:
+        return Refusal("found since")
+    return Waiver(by=request.user, reason=command.reason, covers=tuple(seen), request_id=request.id)
