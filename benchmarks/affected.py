@@ -8,9 +8,10 @@ import argparse
 import sys
 import tempfile
 
+from shardbot.review.selection import scope_for, scope_of
+
 from shardbot.options import Options
 from shardbot.review.pair import pair_of_commits
-from shardbot.review.selection import scope_for, scope_of
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
 from shardbot.runner.server import TaskFailed

@@ -3,11 +3,11 @@ import math
 
 import pytest
 import torch
-
 from shardbot_validator.cases.calls import Call, overload
 from shardbot_validator.cases.plan import cases_for
-from shardbot_validator.cases.reference import have_same_results, program_for, reference
 from shardbot_validator.cases.selection import Selector
+
+from shardbot_validator.cases.reference import have_same_results, program_for, reference
 from shardbot_validator.names import family
 from shardbot_validator.scope import Scope
 

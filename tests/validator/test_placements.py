@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from shardbot_validator.cases.placements import describe, join, parse, split
+
 from shardbot_validator.cases.values import distinct, on_grid
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)

@@ -3,15 +3,15 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-
 from shardbot_validator.cases.calls import Call
+from shardbot_validator.checks.fragility import what_it_needs
+from shardbot_validator.checks.simulation import Simulator
+
 from shardbot_validator.cases.programs import Case
 from shardbot_validator.cases.reference import program_for
 from shardbot_validator.checks.comparison import Held, differing, spec_problem
-from shardbot_validator.checks.fragility import what_it_needs
 from shardbot_validator.checks.oracle import missing_rules
 from shardbot_validator.checks.ranks import Stopped, World
-from shardbot_validator.checks.simulation import Simulator
 
 aten = torch.ops.aten
 SQUARE = torch.randperm(25, generator=torch.Generator().manual_seed(0)).reshape(5, 5) - 12.5

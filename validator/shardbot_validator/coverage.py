@@ -2,8 +2,7 @@
 
 import ast
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 PACKAGE = "torch.distributed.tensor"
 MARK = "\0"
 _hits: set[str] = set()
+_marked: list[ModuleType] = []
 
 
 def repository_path(file: str) -> str:
@@ -52,6 +52,7 @@ class _Loader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__hit__"] = _hits.add
+        _marked.append(module)
         super().exec_module(module)
 
 
@@ -68,13 +69,28 @@ def install() -> None:
     sys.meta_path.insert(0, _Finder())
 
 
-def reset() -> None:
+def mark_through(wrap: Callable[[Callable[[str], None]], Callable[[str], None]]) -> None:
+    """Has each mark call `wrap`'s result, for a tracer that cannot follow the plain one."""
+
+    def hit(mark: str) -> None:
+        _hits.add(mark)
+
+    wrapped = wrap(hit)
+    for module in _marked:
+        vars(module)["__hit__"] = wrapped
+
+
+def take() -> set[str]:
+    """The marks of the statements that have run since the last call."""
+    taken = _hits.copy()
     _hits.clear()
+    return taken
 
 
-def executed() -> dict[str, list[int]]:
-    lines = defaultdict(list)
-    for hit in _hits:
-        path, _, line = hit.removeprefix(MARK).rpartition(":")
-        lines[path].append(int(line))
-    return {path: sorted(lines[path]) for path in sorted(lines)}
+def mark_of(line: str) -> str:
+    """`line` is `path:number`."""
+    return MARK + line
+
+
+def lines_of(marks: set[str]) -> list[str]:
+    return sorted(mark.removeprefix(MARK) for mark in marks)

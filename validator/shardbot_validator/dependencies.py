@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch._ops import OpOverload, OpOverloadPacket
-
 from shardbot_validator.coverage import MARK, PACKAGE, repository_path
+from shardbot_validator.internals.ops import OpOverload, OpOverloadPacket
 from shardbot_validator.names import family
 from shardbot_validator.results import Definition, Rule
 
@@ -99,6 +98,11 @@ class _Node:
 
 
 class Graph:
+    """What each definition uses, from two kinds of root: each op's entries in the dispatcher's tables, and the core.
+
+    Names in a diff cannot say which ops a change affects, since rules are built by factories, loops and tables.
+    """
+
     def __init__(self, singletons: list[Any], api: list[Any], produced: dict[str, str]) -> None:
         self._singletons = singletons
         self._nodes: dict[object, _Node] = {}
@@ -130,8 +134,9 @@ class Graph:
         own_code = [node.digest for node in functions if "<locals>" not in node.name]
         return Rule(
             kind=kind,
-            own=_digest([[(entry.name, entry.digest) for entry in entries], own_code]),
+            own=_digest([sorted(entry.digest for entry in entries), own_code]),
             function=self._index(function) if function else None,
+            tables=[table.name for table in self._registries + self._core_tables if op in table.entries],
             uses=sorted({self._index(node) for node in used}),
         )
 

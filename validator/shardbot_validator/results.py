@@ -1,57 +1,127 @@
-"""What the validator's tasks reply. Standard library only: the bot validates replies against these."""
+"""What the validator's tasks take and reply. Standard library only: the bot validates replies against these."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from shardbot_validator.report.rules import Counterexample, Needs, Status
+from shardbot_validator.report.rules import Collective, Counterexample, Excuse, Needs, Position, SourceLine
+from shardbot_validator.scope import Device
 
 SOME_RANKS = "raises on some ranks only, which hangs a real job"
+NO_KERNEL = "the plain op has no kernel here"
+GUARD = "a data-dependent guard"
 
-Confirmation = Literal["mismatch", "right", "raises", "unknown"]
+Json = dict[str, Any]
+CaseStatus = Literal["correct", "communicates", "incorrect", "refuses", "crashes", "lost"]
+"""`lost` is shardbot's own failure, and says nothing about DTensor."""
+Answer = Literal["mismatch", "right", "raises", "none"]
+"""What real ranks say to a repro."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cases:
+    """Cases of one subject, as data that any tree can run. They hold no code, so no tree runs what another wrote."""
+
+    subject: str
+    cases: list[Json] = field(default_factory=list)
+    """Each has an `id`, and may name a `program`."""
+    programs: dict[str, Json] = field(default_factory=dict)
+    """An op's calls, which many cases share."""
+    device: Device = "cpu"
+
+    def only(self, cases: Iterable[Json]) -> "Cases":
+        kept = list(cases)
+        names = dict.fromkeys(case["program"] for case in kept if "program" in case)
+        return replace(self, cases=kept, programs={name: self.programs[name] for name in names})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The first of a subject's cases. Any start of them is a fair sample."""
+
+    cases: Cases
+    is_whole: bool = True
+    why_empty: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedCalls:
+    calls: list[Json]
+    named: bool
+    """Whether the OpInfo's name selects this op."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CaseResult:
     id: str
-    status: Status
-    inputs: list[str]
-    outputs: str
-    compared: bool
-    problem: str
-    needs: Needs | None
-    size: int
-    case: dict[str, Any] | None
-    """An incorrect case in full, to shrink and replay."""
+    status: CaseStatus
+    inputs: list[str] = field(default_factory=list)
+    outputs: str = "?"
+    compared: bool = False
+    problem: str = ""
+    """What is incorrect, or the error."""
+    fingerprint: str = ""
+    """Of a wrong result. Two trees that give the same one have the same fault."""
+    needs: Needs | None = None
+    excuse: Excuse | None = None
+    size: int = 0
+    rarity: int = 0
+    shows_a_rule: bool = True
+    """False where earlier calls or a later write take part in what it communicates."""
+    position: Position | None = None
+    collectives: list[Collective] = field(default_factory=list)
+    frame: SourceLine | None = None
+    """Where a guard failed."""
+    watched: list[int] = field(default_factory=list)
+    """Which of the watched lines it executed."""
 
     @property
     def rule(self) -> str:
         return f"{', '.join(self.inputs)} -> {self.outputs}"
 
+    @property
+    def is_right(self) -> bool:
+        return self.status in ("correct", "communicates")
+
+    @property
+    def lacks_a_rule(self) -> bool:
+        return self.status == "communicates" or self.problem.startswith("NotImplementedError")
+
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
-    """One op on one tree."""
+class Checked:
+    """Some cases of one subject, on one tree."""
 
     results: list[CaseResult] = field(default_factory=list)
-    no_cases: str | None = None
-    missing: dict[str, str] = field(default_factory=dict)
-    """From input placements to the output placements that would hold."""
-    executed: dict[str, list[int]] = field(default_factory=dict)
-    """The first lines of the statements that ran, by file."""
+    executed: list[str] = field(default_factory=list)
+    """`path:line` of each statement that ran."""
     seconds: float = 0
-    crashes: int = 0
-    """Calls left out because they killed the process."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symptom:
+    """What a repro looks at."""
+
+    problem: str
+    output: int = 0
+    is_one_of_several: bool = False
+    relative_tolerance: float = 0
+    absolute_tolerance: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Witness:
     """An incorrect case, written up."""
 
-    case: dict[str, Any]
+    case: Cases
+    symptom: Symptom
+    rule: str
     detail: str
-    symptom: str
+    cause: str
     """The part of `detail` that all cases with one cause share."""
     needs: Needs | None
+    excuse: Excuse | None
+    rarity: int
     example: Counterexample
     repro: str
 
@@ -75,6 +145,8 @@ class Rule:
     own: str
     """A digest of the op's entries in the dispatcher's tables, with their functions."""
     function: int | None
+    tables: list[str]
+    """The tables that name the op."""
     uses: list[int]
     """Indices into `Registry.definitions`."""
 
@@ -82,16 +154,19 @@ class Rule:
 @dataclass(frozen=True, kw_only=True)
 class Registry:
     torch: str
-    gpu: str | None
     overloads: list[str]
     """Every overload that torch knows, with or without a rule."""
     decomposed: list[str]
     composite: list[str]
     """Decomposed before DTensor sees them."""
     views: list[str]
+    pointwise: list[str]
+    need_cuda: list[str]
     definitions: list[Definition]
     rules: dict[str, Rule]
     core: list[int]
     """The definitions that any op may execute."""
+    executed_on_import: list[str]
+    """`path:line` of the statements that ran as DTensor was imported."""
     modules: list[str]
     """The files of torch that are loaded."""

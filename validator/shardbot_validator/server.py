@@ -25,13 +25,13 @@ from typing import Any
 
 WALL_PER_CPU_SECOND = 5  # A busy machine must not look like a hang.
 PR_SET_PDEATHSIG = 1
-_BREADCRUMB_BYTES = 256
-_breadcrumb = mmap.mmap(-1, _BREADCRUMB_BYTES)
+_DOING_BYTES = 256
+_doing = mmap.mmap(-1, _DOING_BYTES)
 
 
-def leave_breadcrumb(text: str) -> None:
+def say_what_runs(text: str) -> None:
     """Say what this task is doing. If it dies, the reply carries the last text."""
-    _breadcrumb[:] = text.encode()[:_BREADCRUMB_BYTES].ljust(_BREADCRUMB_BYTES, b"\0")
+    _doing[:] = text.encode()[:_DOING_BYTES].ljust(_DOING_BYTES, b"\0")
 
 
 def die_with_parent() -> None:
@@ -42,7 +42,7 @@ def die_with_parent() -> None:
 class _Child:
     request: dict[str, Any]
     pid: int
-    breadcrumb: mmap.mmap
+    doing: mmap.mmap
     deadline: float
     output: bytearray = field(default_factory=bytearray)
     killed_because: str | None = None
@@ -72,8 +72,8 @@ class _Child:
             error = f"timed out at {self.request['cpu_seconds']} CPU s"
         else:
             error = f"crashed with {signal.Signals(-status).name if status < 0 else f'exit status {status}'}"
-        breadcrumb = self.breadcrumb[:].rstrip(b"\0").decode(errors="replace")
-        return _encode({"id": self.request["id"], "error": error, "breadcrumb": breadcrumb})
+        doing = self.doing[:].rstrip(b"\0").decode(errors="replace")
+        return _encode({"id": self.request["id"], "error": error, "doing": doing})
 
 
 def _encode(reply: dict[str, Any]) -> bytes:
@@ -89,8 +89,8 @@ def _run(request: dict[str, Any]) -> bytes:
 
 
 def _fork(request: dict[str, Any]) -> tuple[int, _Child]:
-    global _breadcrumb
-    _breadcrumb = mmap.mmap(-1, _BREADCRUMB_BYTES)
+    global _doing
+    _doing = mmap.mmap(-1, _DOING_BYTES)
     reader, writer = os.pipe()
     seconds = request["cpu_seconds"]
     if (pid := os.fork()) == 0:
@@ -107,7 +107,7 @@ def _fork(request: dict[str, Any]) -> tuple[int, _Child]:
     with contextlib.suppress(OSError):  # Both sides set it, since either may run first.
         os.setpgid(pid, pid)
     os.close(writer)
-    return reader, _Child(request, pid, _breadcrumb, time.monotonic() + seconds * WALL_PER_CPU_SECOND)
+    return reader, _Child(request, pid, _doing, time.monotonic() + seconds * WALL_PER_CPU_SECOND)
 
 
 def serve() -> None:
@@ -151,5 +151,5 @@ def serve() -> None:
 
 
 if __name__ == "__main__":
-    # Tasks import this module by name; they must see the same breadcrumb as the loop.
+    # Tasks import this module by name; they must see the same `_doing` as the loop.
     pkgutil.resolve_name("shardbot_validator.server:serve")()

@@ -1,57 +1,79 @@
-"""Loads torch into the server and warms it, so that no forked child pays for a lazy import."""
+"""Loads a tree into the server and warms it, so that no forked child pays for a lazy import.
+
+Importing the tree and loading the harness are two tasks, because only the first can fail by the PR's fault.
+"""
 
 import contextlib
-import functools
-import gc
+import ctypes
 import importlib
 import logging
 
 from shardbot_validator import coverage
 
-_PRELOADED = ("checks.survey", "checks.witnesses", "checks.confirmation", "registry")
-_cache_clearers: list[object] = []
+_PRELOADED = ("checks.checking", "checks.witnesses", "checks.confirmation", "checks.oracle", "registry", "self_test")
+produced: dict[str, str] = {}
+"""The placement that each producer leaves. Chained cases depend on it, whatever their op."""
+executed_on_import: list[str] = []
 
 
-def start(measure_coverage: bool) -> dict[str, str]:
-    """Raises if the tree does not import. Returns the placement that each producer leaves."""
+def import_tree(measure_coverage: bool) -> None:
     if measure_coverage:
         coverage.install()
-    import torch
-    import torch.distributed as dist
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+    for module in ("", ".parallel", ".experimental"):
+        importlib.import_module(coverage.PACKAGE + module)
+    executed_on_import.extend(coverage.lines_of(coverage.take()))
 
-    from shardbot_validator.cases.producers import PRODUCERS
+
+def load_harness() -> None:
+    import torch
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    from shardbot_validator.cases.ops.producers import PRODUCERS
+    from shardbot_validator.internals.dtensor import clear_caches, fake_process_group
 
     for module in _PRELOADED:
         importlib.import_module(f"shardbot_validator.{module}")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    if not torch.cuda.is_available():
+        # Fake tensors pretend that there is a device. Autograd counts devices once, and its threads forbid forking.
+        torch.ones((), requires_grad=True).backward()
+    fake_process_group()
     mesh = init_device_mesh("cpu", (2,))
-    produced = {}
     for name, producer in PRODUCERS.items():
+        tensor = next(filter(producer.accepts, (torch.ones(2, 2), torch.ones(2, 2, dtype=torch.bool))))
+        places = zip(producer.inputs(tensor), (Shard(0), Replicate()), strict=False)
         with contextlib.suppress(Exception):  # A rule that raises is for its op's cases to report.
-            tensor = next(filter(producer.accepts, (torch.ones(2, 2), torch.ones(2, 2, dtype=torch.bool))))
-            places = zip(producer.inputs(tensor), (Shard(0), Replicate()), strict=False)
             inputs = [distribute_tensor(plain, mesh, [place], src_data_rank=None) for plain, place in places]
             result = eval(producer.source.format("x[0]", "x[1]"), {"aten": torch.ops.aten, "x": inputs})
             produced[name] = str(result.placements)
             result.full_tensor()
-    dist.destroy_process_group()
-    wrapper = type(functools.cache(start))
-    caches = [found for found in gc.get_objects() if type(found) is wrapper]
-    _cache_clearers.extend(
-        cache for cache in caches if (getattr(cache, "__module__", "") or "").startswith(coverage.PACKAGE)
-    )
+    torch.distributed.destroy_process_group()
     clear_caches()
-    return produced
+    coverage.take()
 
 
-def clear_caches() -> None:
-    """Make DTensor forget all earlier calls."""
-    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+def load_plain() -> None:
+    """For a server that only plans."""
+    import torch
 
-    _clear_sharding_prop_cache()
-    for cache in _cache_clearers:
-        cache.cache_clear()  # type: ignore[attr-defined]
+    torch.set_num_threads(1)
+    importlib.import_module("shardbot_validator.cases.planning")
+
+
+def may_have_a_gpu() -> bool:
+    """Asks nothing of CUDA, which is hidden from this server."""
+    import torch
+
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return torch.version.cuda is not None
+
+
+def gpu_name() -> str | None:
+    import torch
+
+    return torch.cuda.get_device_name(0) if torch.cuda.is_available() else None

@@ -13,20 +13,26 @@ from typing import Any, NoReturn
 import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+from rich.text import Text
 
 from shardbot.errors import UsageError
 from shardbot.options import Options
-from shardbot.render.comment import render_comment
+from shardbot.render.comment import headline, render_comment
 from shardbot.render.page import render_page
+from shardbot.render.plan import print_plan
 from shardbot.render.registry import print_registry
 from shardbot.render.terminal import print_report
-from shardbot.review.diff import diff_builds, diff_change
+from shardbot.render.text import one_line
+from shardbot.review.diff import diff_builds, diff_change, plan_of_change, planned
+from shardbot.review.pair import pair_of_builds
 from shardbot.review.reports import dump_report
+from shardbot.review.schedule import Target
 from shardbot.review.validate import read_registry, validate_ops
 from shardbot.review.verdict import EXIT_STATUS
 from shardbot.runner.host import Host
 from shardbot.runner.server import TaskFailed
 from shardbot.trees.changes import read_change
+from shardbot.trees.git import merge_base
 from shardbot.xfails import apply_patch
 from shardbot_validator.report import Report
 
@@ -85,8 +91,10 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
 def _options(given: dict[str, Any], ops: tuple[str, ...]) -> Options:
     for name in _WRITERS:
         # Checked first, so that a long run is not lost to a typo.
-        if given[name] and not os.access(given[name] if given[name].exists() else given[name].parent, os.W_OK):
-            raise UsageError(f"--{name}: cannot write {given[name]}")
+        if path := given[name]:
+            place = path if os.path.exists(path) else path.parent  # noqa: PTH110
+            if not (os.access(place, os.W_OK) and (place == path or place.is_dir())):
+                raise UsageError(f"--{name}: cannot write {path}")
     return Options(ops=ops, **{option.name: given[option.name] for option in fields(Options) if option.name in given})
 
 
@@ -106,7 +114,11 @@ def _host(given: dict[str, Any]) -> Iterator[Host]:
             bar.update(stages[stage], completed=done, total=total)
             logging.getLogger("shardbot").info("%s: %d of %d", stage, done, total)
 
-        host = Host(python=given["python"], progress=show)
+        def announce(partial: Report) -> None:
+            if not given["quiet"]:
+                console.print(Text(f"So far: {headline(partial)}"))
+
+        host = Host(python=given["python"], progress=show, found=announce)
         try:
             yield replace(host, jobs=given["jobs"] or host.jobs)
         finally:
@@ -119,6 +131,15 @@ def _finish(report: Report, given: dict[str, Any]) -> NoReturn:
             given[name].write_text(write(report), encoding="utf-8")
     print_report(report, Console(), repros=given["show_repro"], incorrect_only=given["incorrect_only"])
     sys.exit(EXIT_STATUS[report.verdict])
+
+
+def _list(plan: Callable[[], list[tuple[Target, int]]]) -> NoReturn:
+    try:
+        print_plan([(target.subject.name, cases, target.why or "") for target, cases in plan()], Console())
+    except TaskFailed as failure:
+        click.echo(f"Not validated: {one_line(str(failure), 1000)}", err=True)
+        sys.exit(EXIT_STATUS["undecided"])
+    sys.exit(0)
 
 
 @click.command()
@@ -144,7 +165,7 @@ def validate(ops: tuple[str, ...], rev: str | None, summary: bool, report_full: 
             try:
                 print_registry(read_registry(change, options, host), Console(), listing=report_full)
             except TaskFailed as failure:
-                raise UsageError(f"the tree does not import: {failure}") from failure
+                raise UsageError(str(failure)) from failure
             if not (options.ops or options.all_registered):
                 return
         report = validate_ops(change, options, host)
@@ -152,27 +173,51 @@ def validate(ops: tuple[str, ...], rev: str | None, summary: bool, report_full: 
 
 
 @click.command()
-@click.option("--base", metavar="REV", help="The commit to compare with, such as the merge base.")
+@click.option(
+    "--base", metavar="REV", help="The branch or commit to compare with. Its merge base with the head is used."
+)
 @click.option("--head", metavar="REV", help="The changed commit.  [default: the working tree]")
 @click.option("--base-python", metavar="EXE", help="With --head-python: compare two built torches.")
 @click.option("--head-python", metavar="EXE")
 @click.option("--fail-fast", is_flag=True, help="Stop at the first confirmed blocking finding.")
 @click.option("--xfails-block", is_flag=True, help="Fail on new xfail flips too.")
+@click.option("--losses-block", is_flag=True, help="Fail on lost rules and new raises too.")
+@click.option(
+    "--budget",
+    type=_POSITIVE,
+    default=Options.budget,
+    show_default=True,
+    metavar="SECONDS",
+    help="CPU to spend on the cases of a wide change.",
+)
+@click.option("--exhaustive", is_flag=True, help="Run every case of every affected subject.")
+@click.option("--list", "only_list", is_flag=True, help="Show what would run and why, and run nothing.")
 @click.option("--fix", is_flag=True, help="Apply the xfail patch to the working tree.")
 @_with_shared_options
 def diff(
-    base: str | None, head: str | None, base_python: str | None, head_python: str | None, fix: bool, **given: Any
+    base: str | None,
+    head: str | None,
+    base_python: str | None,
+    head_python: str | None,
+    fix: bool,
+    only_list: bool,
+    **given: Any,
 ) -> None:
-    """Check what a change does to the sharding rules and the xfail lists.
+    """Check what a change does to DTensor's results, its rules and the xfail lists.
 
-    Exits 1 only if a rule is newly incorrect, and 3 if that could not be told.
+    Exits 1 only if a result is newly incorrect, and 3 if that could not be told.
     """
     options, repo = _options(given, given["named"]), given["repo"] or Path()
     with _host(given) as host:
         if base_python and head_python and not (base or head or fix or given["repo"]):
+            if only_list:
+                _list(lambda: planned(pair_of_builds(base_python, head_python, options, host), options, host))
             report = diff_builds(base_python, head_python, options, host)
         elif base and not (base_python or head_python):
-            report = diff_change(read_change(repo, base, head), options, host)
+            change = read_change(repo, merge_base(repo, base, head), head)
+            if only_list:
+                _list(lambda: plan_of_change(change, options, host))
+            report = diff_change(change, options, host)
         else:
             raise UsageError("pass either --base REV [--head REV], or both --base-python and --head-python")
     try:

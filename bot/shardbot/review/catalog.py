@@ -1,144 +1,160 @@
-"""The calls that OpInfo's samples make, recorded on demand and cached.
+"""What a build's plain ops say, recorded on demand and cached: OpInfo's calls, and the steps of decompositions.
 
-Recording runs in a tree without the commit's DTensor files, so one recording serves every commit on a build.
+It runs in a tree without the commit's DTensor files, so one recording serves every commit on a build.
 """
 
 import contextlib
 import logging
+import threading
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 from shardbot.options import Options
-from shardbot.runner.cache import Cache, digest
+from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
-from shardbot.runner.server import Server, TaskFailed, start_server, surviving_crashes
-from shardbot.runner.validator import parse
+from shardbot.runner.server import Server, ServerEnded, TaskFailed, parse, start_server, surviving_crashes
 from shardbot.trees.changes import DTENSOR
 from shardbot.trees.overlay import Tree, lay_out
 from shardbot_validator.names import family
+from shardbot_validator.results import Json, RecordedCalls
 from shardbot_validator.scope import Scope
+from shardbot_validator.tasks import LoadOpInfos, LoadPlanner, Record, TraceDecompositions
 
 log = logging.getLogger(__name__)
 
-_NAMES_PER_TASK = 16
-_OPS_PER_TASK = 6
+T = TypeVar("T")
+_RECORDING_CODE = ("cases/ops/recording.py", "cases/ops/calls.py", "cases/values.py", "internals/ops.py", "names.py")
+_TRACING_CODE = (*_RECORDING_CODE, "cases/ops/decompositions.py", "cases/ops/deriving.py")
+_NAMES_PER_TASK = 24
+_OPS_PER_TASK = 12
 _MAX_CALLS_PER_OP = 60
 
 
-@dataclass(frozen=True)
-class _Recorded:
-    calls: list[dict[str, Any]]
-    named: bool
-
-
-def _batches(items: list[str], size: int) -> list[tuple[str, ...]]:
-    return [tuple(items[start : start + size]) for start in range(0, len(items), size)]
-
-
 class Catalog:
-    """Not thread-safe. Its methods raise TaskFailed if OpInfo does not import."""
+    """Not thread-safe, but for `server`. Its methods raise TaskFailed if OpInfo does not import."""
 
     def __init__(self, tree: Tree, options: Options, host: Host, stack: contextlib.ExitStack) -> None:
         self._tree, self._host, self._stack = tree, host, stack
-        self._cache = Cache(host.cache)
+        self._cache = Cache(host.cache, _RECORDING_CODE)
         self._is_peer_profile = options.profile == "pytorch"
-        as_peer = (options.dtype, options.max_samples, options.allow_composite)
-        dtype, max_samples, composite = as_peer if self._is_peer_profile else (None, None, False)
-        self._how: dict[str, Any] = {
-            "profile": options.profile,
-            "dtype": dtype,
-            "max_samples": max_samples,
-            "allow_composite": composite,
-        }
+        as_peer = Scope(profile=options.profile, dtype=options.dtype, max_samples=options.max_samples)
+        self._scope = as_peer if self._is_peer_profile else Scope()
+        self._allow_composite = self._is_peer_profile and options.allow_composite
         self.notes: list[str] = []
-        self._engine: Server | None = None
-        self._recorded: dict[str, dict[str, _Recorded]] = {}
+        self.failures: dict[str, str] = {}
+        """Why each OpInfo that could not be recorded was not."""
+        self._server: Server | None = None
+        self._starting = threading.Lock()
+        self._has_opinfos = False
+        self._recorded: dict[str, dict[str, RecordedCalls]] = {}
 
-    def _started(self) -> Server:
-        if self._engine is None:
-            self._engine = self._stack.enter_context(start_server(self._tree, self._host))
-            self._engine.call("cases.recording:load", fork=False)
-        return self._engine
+    def server(self) -> Server:
+        with self._starting:
+            if self._server is None:
+                self._server = self._stack.enter_context(start_server(self._tree, self._host))
+                self._server.run(LoadPlanner())
+        return self._server
 
-    def _read_opinfos(self) -> Any:
-        if (stored := self._cache.get(key := ("opinfos", self._tree.key("torch/")))) is None:
-            stored = self._started().call("cases.recording:opinfo_families", fork=False)
-            self._cache.put(key, stored)
-        return stored
+    def _load_opinfos(self) -> dict[str, list[str]]:
+        families = self.server().run(LoadOpInfos())
+        self._has_opinfos = True
+        return families
+
+    def _read_opinfos(self) -> dict[str, list[str]]:
+        if (stored := self._cache.get(key := ("opinfos", self._tree.key("torch/", without=(DTENSOR,))))) is None:
+            self._cache.put(key, stored := self._load_opinfos())
+        return parse(dict[str, list[str]], stored)
 
     @cached_property
     def opinfos(self) -> dict[str, list[str]]:
         """Each OpInfo name, with the families of ops that it is written for."""
         try:
-            stored = self._read_opinfos()
+            return self._read_opinfos()
         except TaskFailed as failure:
             if not self._tree.files:
-                raise TaskFailed(f"OpInfo does not import: {failure}") from failure
+                raise TaskFailed(f"OpInfo's samples could not be loaded: {failure}") from failure
             self.notes.append(f"A commit's OpInfo does not import ({failure}), so the build's samples were used.")
-            self._tree, self._engine = self._stack.enter_context(lay_out(self._tree.build, {})), None
-            stored = self._read_opinfos()
-        return parse(dict[str, list[str]], stored)
+            self._tree, self._server = self._stack.enter_context(lay_out(self._tree.build, {})), None
+            return self._read_opinfos()
 
     @cached_property
-    def _key(self) -> str:
+    def key(self) -> object:
         _ = self.opinfos  # Settles which tree the samples come from.
-        return self._tree.key("torch/")
+        return self._tree.key("torch/", without=(DTENSOR,)), self._scope, self._allow_composite
 
-    def _in_batches(
-        self, stage: str, names: list[str], size: int, task: Callable[[Server, list[str]], object]
-    ) -> dict[str, Any]:
-        """One result per name. A batch that fails is tried name by name, and a name that fails is left out."""
-        engine = self._started()
+    def in_batches(
+        self, stage: str, names: list[str], size: int, task: Callable[[list[str]], Mapping[str, T]]
+    ) -> dict[str, T | TaskFailed]:
+        """One result per name. A batch that fails is tried name by name."""
 
-        def run(batch: tuple[str, ...]) -> dict[str, Any]:
+        def run(batch: tuple[str, ...]) -> dict[str, T | TaskFailed]:
             try:
-                return parse(dict[str, Any], task(engine, list(batch)))
+                return dict(task(list(batch)))
+            except ServerEnded:
+                raise
             except TaskFailed as failure:
                 log.info("%s failed for %s: %r", stage, batch, str(failure))
-                return dict(ChainMap(*(run((name,)) for name in batch))) if len(batch) > 1 else {}
+                return dict(ChainMap(*(run((name,)) for name in batch))) if len(batch) > 1 else {batch[0]: failure}
 
-        return dict(ChainMap(*(done for _, done in each_done(run, _batches(names, size), stage, self._host))))
+        batches = [tuple(names[start : start + size]) for start in range(0, len(names), size)]
+        return dict(ChainMap(*(done for _, done in each_done(run, batches, stage, self._host))))
 
     def _record(self, names: Iterable[str]) -> None:
-        keys = {name: ("calls", self._key, self._how, name) for name in names if name not in self._recorded}
+        keys = {name: ("calls", self.key, name) for name in names if name not in self._recorded}
         stored = {name: self._cache.get(key) for name, key in keys.items()}
-        if missing := [name for name, found in stored.items() if found is None]:
-            recorded = self._in_batches(
-                "Recording samples",
-                missing,
-                _NAMES_PER_TASK,
-                lambda engine, batch: engine.call("cases.recording:record", names=batch, **self._how),
-            )
-            for name in recorded.keys() & missing:
-                stored[name] = recorded[name]
-                self._cache.put(keys[name], recorded[name])
-        self._recorded |= {name: parse(dict[str, _Recorded], found or {}) for name, found in stored.items()}
+        self._recorded |= {
+            name: parse(dict[str, RecordedCalls], got) for name, got in stored.items() if got is not None
+        }
+        if not (missing := [name for name, got in stored.items() if got is None]):
+            return
+        if not self._has_opinfos:
+            self._load_opinfos()
+
+        def record(batch: list[str]) -> dict[str, dict[str, RecordedCalls]]:
+            return self.server().run(Record(batch, self._scope, self._allow_composite))
+
+        for name, recorded in self.in_batches("Recording samples", missing, _NAMES_PER_TASK, record).items():
+            if isinstance(recorded, TaskFailed):
+                self._recorded[name], self.failures[name] = {}, str(recorded)
+                self.notes.append(f"The samples of {name} could not be recorded: {recorded}")
+            else:
+                self._recorded[name] = recorded
+                self._cache.put(keys[name], recorded)
 
     def ops_named_by(self, names: Collection[str]) -> dict[str, list[str]]:
         self._record(names)
         return {name: [op for op, recorded in self._recorded[name].items() if recorded.named] for name in names}
 
-    def all_ops(self) -> set[str]:
-        self._record(self.opinfos)
-        return {op for ops in self._recorded.values() for op, recorded in ops.items() if recorded.calls}
+    @cached_property
+    def sampled(self) -> dict[str, list[str]]:
+        """Each op that some OpInfo calls, with those OpInfos."""
+        if (stored := self._cache.get(key := ("sampled", self.key))) is None:
+            self._record(self.opinfos)
+            stored = {}
+            for name, ops in sorted(self._recorded.items()):
+                for op in (op for op, recorded in ops.items() if recorded.calls):
+                    stored.setdefault(op, []).append(name)
+            if not self.failures:
+                self._cache.put(key, stored)
+        return parse(dict[str, list[str]], stored)
 
-    def _gather(self, families: Collection[str], sources: Iterable[str], own_only: bool) -> dict[str, list[Any]]:
-        self._record(sources := sorted(sources))
-        by_op: dict[str, list[Any]] = {}
+    def _gather(self, families: Collection[str], sources: Iterable[str], own_only: bool) -> dict[str, list[Json]]:
+        self._record(sources := sorted(set(sources)))
+        by_op: dict[str, list[Json]] = {}
         entries = [(name, op, recorded) for name in sources for op, recorded in self._recorded[name].items()]
         for name, op, recorded in sorted(entries, key=lambda entry: -len(entry[2].calls)):
             if family(op) in families and (family(op) in self.opinfos[name] or not own_only):
                 by_op.setdefault(op, []).extend(recorded.calls)
-        gathered: dict[str, list[Any]] = {}
+        gathered: dict[str, list[Json]] = {}
         for op, calls in by_op.items():
             gathered.setdefault(family(op), []).extend(calls if self._is_peer_profile else calls[:_MAX_CALLS_PER_OP])
         return {name: calls for name, calls in gathered.items() if calls}
 
-    def calls(self, ops: Iterable[str], asked: Collection[str] = ()) -> dict[str, list[Any]]:
+    def calls(self, ops: Iterable[str], asked: Collection[str] = ()) -> dict[str, list[Json]]:
         """For each family of `ops`, the calls of its own OpInfos or, if those make none, of all OpInfos.
 
         The peer's profile uses the `asked` OpInfos instead, where they reach the family.
@@ -150,24 +166,24 @@ class Catalog:
             left, (name for name, own in self.opinfos.items() if left.intersection(own)), own_only=True
         )
         left -= found.keys()
-        return found | self._gather(left, self.opinfos if left else (), own_only=False)
+        others = (name for op, names in self.sampled.items() if family(op) in left for name in names) if left else ()
+        return found | self._gather(left, others, own_only=False)
 
-    def reach(self, ops: Collection[str], ruled: Collection[str]) -> dict[str, list[str]]:
-        """The ops that each op's decomposition reaches, down to those that are `ruled`."""
-        key = ("reach", self._key, self._how, digest(sorted(ops), sorted(ruled)))
-        if (stored := self._cache.get(key)) is None:
-            calls, scope = self.calls(ops), asdict(Scope(profile=self._how["profile"], decomposed=True))
+    def decompositions(self, ops: Collection[str]) -> dict[str, dict[str, list[str]]]:
+        """For each op that could be traced, what each step of its decomposition calls."""
+        cache, key = Cache(self._host.cache, _TRACING_CODE), ("decompositions", self.key)
+        known = parse(dict[str, dict[str, list[str]] | None], cache.get(key) or {})
+        if missing := sorted(set(ops) - known.keys()):
+            calls = self.calls(missing)
 
-            def trace(engine: Server, batch: list[str]) -> object:
-                recorded = {op: calls.get(family(op), []) for op in batch}
-                arguments: dict[str, Any] = {"recorded": recorded, "ruled": sorted(ruled), "scope": scope}
-                return surviving_crashes(
-                    lambda crashing: engine.call("cases.reach:reach", crashing=crashing, **arguments)
-                )
+            def trace(batch: list[str]) -> dict[str, dict[str, list[str]]]:
+                task = TraceDecompositions({op: calls.get(family(op), []) for op in batch}, [])
+                return surviving_crashes(lambda crashing: self.server().run(replace(task, crashing=crashing)))
 
-            stored = self._in_batches("Tracing decompositions", sorted(ops), _OPS_PER_TASK, trace)
-            self._cache.put(key, stored)
-        return parse(dict[str, list[str]], stored)
+            traced = self.in_batches("Tracing decompositions", missing, _OPS_PER_TASK, trace)
+            known |= {op: None if isinstance(steps, TaskFailed) else steps for op, steps in traced.items()}
+            cache.put(key, known)
+        return {op: steps for op in ops if (steps := known.get(op)) is not None}
 
 
 @contextlib.contextmanager

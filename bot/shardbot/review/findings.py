@@ -1,122 +1,157 @@
-"""From an op's survey to its row and its findings. Nothing here runs a case."""
+"""From what a subject's cases showed to its findings and its row. Nothing here runs a case."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 
+from shardbot.review.checking import OnOneTree, Shown
+from shardbot.review.faults import is_implied
+from shardbot.review.schedule import Target
 from shardbot.runner.cache import digest
-from shardbot_validator.names import family
 from shardbot_validator.report.rules import Cell, Counts, Finding, Kind, Novelty, OpResult, SourceLine, Status
-from shardbot_validator.results import SOME_RANKS, CaseResult, Registry, Survey, Witness
+from shardbot_validator.results import GUARD, SOME_RANKS, CaseResult, Witness
 
 _WORST_FIRST: tuple[Status, ...] = ("incorrect", "missing", "correct", "communicates", "refuses")
 
 
 @dataclass(frozen=True)
-class Subject:
-    """An op, and where its rule is."""
+class Cause:
+    """What one edit would fix. Findings that share it share an id, so that one bug is one entry."""
 
-    op: str
+    name: str
     source: SourceLine | None
-    cause: str
-    """Shared by the ops that one edit would fix."""
-
-    @classmethod
-    def of(cls, op: str, registry: Registry) -> "Subject":
-        rule = registry.rules.get(op)
-        if rule is None or rule.function is None:
-            return cls(op, None, family(op))
-        function = registry.definitions[rule.function]
-        is_shared_by_strangers = "<" in function.name  # A lambda, or made by a factory.
-        cause = family(op) if is_shared_by_strangers else function.name
-        return cls(op, SourceLine(function.path, function.line), cause)
-
-    def finding(self, kind: Kind, rule: str, change: Novelty | None, detail: str = "") -> Finding:
-        # The id leaves out the op and the rule, so that one bug is one entry.
-        identity = digest(self.cause, kind, change, detail.partition(":")[0])[:6]
-        return Finding(id=identity, op=self.op, kind=kind, rule=rule, change=change, detail=detail, source=self.source)
-
-    def fault(self, rule: str, witness: Witness, change: Novelty | None, *, confirmed: bool) -> Finding:
-        kind: Kind = "incorrect" if confirmed else "unconfirmed"
-        return Finding(
-            id=digest(self.cause, kind, change, witness.symptom, witness.needs)[:6],
-            op=self.op,
-            kind=kind,
-            rule=rule,
-            change=change,
-            blocking=confirmed and change == "new" and witness.needs is None,
-            detail=witness.detail,
-            needs=witness.needs,
-            source=self.source,
-            example=witness.example,
-            repro=witness.repro,
-        )
 
 
-def by_rule(results: Iterable[CaseResult]) -> dict[str, list[CaseResult]]:
-    """The incorrect cases of each rule, the best example first, and the rule with the best example first."""
-    rules = defaultdict(list)
-    for result in sorted(results, key=lambda result: (result.needs is not None, result.size)):
-        if result.status == "incorrect":
-            rules[result.rule].append(result)
-    return dict(rules)
+def finding(subject: str, cause: Cause, kind: Kind, rule: str, change: Novelty | None, detail: str = "") -> Finding:
+    identity = digest(cause.name, kind, change, detail.partition(":")[0])[:6]
+    return Finding(id=identity, op=subject, kind=kind, rule=rule, change=change, detail=detail, source=cause.source)
 
 
-def missing_rules(survey: Survey) -> set[str]:
-    return {f"{inputs} -> {outputs}" for inputs, outputs in survey.missing.items()}
-
-
-def hangs(survey: Survey) -> dict[str, str]:
-    """The error of each rule that raises on some ranks only."""
-    return {result.rule: result.problem for result in survey.results if result.problem.startswith(SOME_RANKS)}
-
-
-def why_not_checked(survey: Survey) -> str | None:
-    if any(result.compared for result in survey.results):
-        return None
-    errors = Counter(result.problem for result in survey.results if result.status == "refuses")
-    if errors:
-        return f"DTensor refuses every case: {errors.most_common(1)[0][0]}"
-    return survey.no_cases or ("every case communicates" if survey.results else "no cases")
-
-
-def counts(survey: Survey, incorrect: Collection[str]) -> Counts:
-    """`incorrect` holds the rules that real ranks confirmed."""
-    correct = sum(
-        result.status == "correct" and bool(set("".join(result.inputs)) & set("SP")) for result in survey.results
+def fault(subject: str, cause: Cause, witness: Witness, change: Novelty | None, *, confirmed: bool) -> Finding:
+    kind: Kind = "incorrect" if confirmed else "unconfirmed"
+    return replace(
+        finding(subject, cause, kind, witness.rule, change, witness.detail),
+        id=digest(cause.name, kind, change, witness.cause, witness.needs, witness.excuse)[:6],
+        needs=witness.needs,
+        excuse=witness.excuse,
+        rarity=witness.rarity,
+        example=witness.example,
+        repro=witness.repro,
     )
-    return Counts(correct=correct, incorrect=len(incorrect), missing=len(survey.missing))
 
 
-def _cells(survey: Survey, incorrect: Collection[str]) -> dict[tuple[str, ...], tuple[Status, str]]:
-    seen: dict[tuple[str, ...], dict[Status, str]] = defaultdict(dict)
-    for result in survey.results:
-        if result.status != "incorrect" or result.rule in incorrect:
+def _hangs(side: OnOneTree) -> dict[str, str]:
+    return {result.rule: result.problem for result in side.results.values() if result.problem.startswith(SOME_RANKS)}
+
+
+def _commonest_error(side: OnOneTree) -> str | None:
+    errors = Counter(result.problem for result in side.results.values() if result.status in ("refuses", "crashes"))
+    return errors.most_common(1)[0][0] if errors else None
+
+
+def _always_raises(side: OnOneTree, *, has_rule: bool) -> bool:
+    """Replicated inputs too, which any rule can take."""
+    results = side.results.values()
+    is_tried = any(set(result.inputs) == {"R"} for result in results)
+    return has_rule and is_tried and all(result.status == "refuses" for result in results)
+
+
+def refusals(name: str, cause: Cause, shown: Shown, *, is_diff: bool, has_rule: bool) -> Iterator[Finding]:
+    if not is_diff:
+        yield from (finding(name, cause, "refuses", rule, None, error) for rule, error in _hangs(shown.head).items())
+        if _always_raises(shown.head, has_rule=has_rule):
+            first = min(shown.head.results.values(), key=lambda result: (set(result.inputs) != {"R"}, result.size))
+            yield finding(
+                name, cause, "refuses", first.rule, None, f"it has a rule, and always raises: {first.problem}"
+            )
+        guards = {result.rule: result for result in shown.head.results.values() if result.problem.startswith(GUARD)}
+        yield from (
+            finding(name, replace(cause, source=r.frame), "refuses", rule, None, r.problem)
+            for rule, r in guards.items()
+        )
+        return
+    worked = {result.id for result in shown.base.results.values() if result.is_right}
+    new = {r.rule: r for r in reversed(shown.head.results.values()) if r.status == "refuses" and r.id in worked}
+    for rule, result in sorted(new.items()):
+        yield finding(name, replace(cause, source=result.frame or cause.source), "refuses", rule, "new", result.problem)
+    at_base = _hangs(shown.base)
+    for rule, error in _hangs(shown.head).items():
+        if rule not in new:
+            yield finding(name, cause, "refuses", rule, "existing" if rule in at_base else "new", error)
+
+
+def missing_rules(name: str, cause: Cause, shown: Shown, *, is_diff: bool) -> Iterator[Finding]:
+    before, after = shown.base.missing, shown.head.missing
+    for rule, condition in sorted((before | after).items()):
+        change: Novelty = "existing" if rule in before and rule in after else "new" if rule in after else "fixed"
+        yield replace(finding(name, cause, "missing", rule, change if is_diff else None), condition=condition or None)
+
+
+def _why_not_checked(side: OnOneTree, shown: Shown) -> str | None:
+    if any(result.compared for result in side.results.values()):
+        return None
+    if shown.lost:
+        return shown.lost
+    if error := _commonest_error(side):
+        return f"DTensor refuses every case: {error}"
+    return shown.why_empty or ("every case communicates" if side.results else "no cases")
+
+
+def _why_lost(shown: Shown) -> str | None:
+    """A call that crashes the base too is the base's doing."""
+    crashed = [r for r in shown.head.results.values() if r.status == "crashes"]
+    new = [r for r in crashed if getattr(shown.base.results.get(r.id), "status", None) != "crashes"]
+    return shown.lost or (f"{len(new)} of its cases crashed the process" if new else None)
+
+
+def is_placed(result: CaseResult) -> bool:
+    return any("(" in placement for placement in result.inputs)
+
+
+def _counts(side: OnOneTree, incorrect: Collection[str]) -> Counts:
+    """`incorrect` holds the rules that real ranks confirmed."""
+    correct = [result for result in side.results.values() if result.status == "correct" and is_placed(result)]
+    rules = sorted({result.rule for result in correct} - set(incorrect))
+    return Counts(correct=len(correct), incorrect=len(incorrect), missing=len(side.missing), correct_rules=rules)
+
+
+def _cells(side: OnOneTree, incorrect: Collection[str]) -> dict[tuple[str, ...], tuple[Status, str]]:
+    seen: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    missing = dict(rule.split(" -> ", 1) for rule in side.missing if " -> " in rule)
+    for result in side.results.values():
+        is_confirmed = result.rule in incorrect or is_implied(result.rule, incorrect)
+        if result.status in _WORST_FIRST and (result.status != "incorrect" or is_confirmed):
             seen[tuple(result.inputs)].setdefault(result.status, result.outputs)
-            if outputs := survey.missing.get(", ".join(result.inputs)):
+            if outputs := missing.get(", ".join(result.inputs)):
                 seen[tuple(result.inputs)]["missing"] = outputs
     return {inputs: next((s, found[s]) for s in _WORST_FIRST if s in found) for inputs, found in sorted(seen.items())}
 
 
-def confirmed_rules(findings: Iterable[Finding]) -> set[str]:
-    return {finding.rule for finding in findings if finding.kind == "incorrect" and finding.change != "fixed"}
+def _rules(findings: Iterable[Finding], *changes: Novelty | None) -> set[str]:
+    return {found.rule for found in findings if found.kind == "incorrect" and found.change in changes}
 
 
-def row(
-    subject: Subject, survey: Survey, findings: list[Finding], base: tuple[Survey, list[Finding]] | None = None
-) -> OpResult:
-    incorrect = confirmed_rules(findings)
-    before = _cells(base[0], confirmed_rules(base[1])) if base else {}
+def row(target: Target, shown: Shown, findings: list[Finding], *, is_diff: bool) -> OpResult:
+    at_head, at_base = _rules(findings, None, "new", "existing"), _rules(findings, "existing", "fixed")
+    before = _cells(shown.base, at_base)
+    # Where it worked at base, or has a rule that always raises, refusing is a result.
+    refusing_is_a_result = any(r.compared for r in shown.base.results.values()) or any(
+        "always raises" in f.detail for f in findings
+    )
+    is_result = refusing_is_a_result and any(result.status == "refuses" for result in shown.head.results.values())
     return OpResult(
-        op=subject.op,
-        **vars(counts(survey, incorrect)),
-        not_checked=why_not_checked(survey),
-        cases=len(survey.results),
-        unconfirmed=sum(finding.kind == "unconfirmed" for finding in findings),
-        base=counts(base[0], confirmed_rules(base[1])) if base else None,
-        source=subject.source,
+        op=target.subject.name,
+        **vars(_counts(shown.head, at_head)),
+        not_checked=None if is_result else _why_not_checked(shown.head, shown),
+        lost=_why_lost(shown),
+        cases=len(shown.head.results),
+        unconfirmed=sum(found.kind == "unconfirmed" for found in findings),
+        base=_counts(shown.base, at_base) if is_diff else None,
+        why=target.why,
+        required_by=target.required_by,
+        source=target.subject.source,
         grid=[
             Cell(inputs=list(inputs), outputs=outputs, status=status, base_status=before.get(inputs, (None,))[0])
-            for inputs, (status, outputs) in _cells(survey, incorrect).items()
+            for inputs, (status, outputs) in _cells(shown.head, at_head).items()
         ],
     )

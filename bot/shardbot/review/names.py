@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from shardbot.errors import UsageError
 from shardbot_validator.names import family, packet
+from shardbot_validator.subjects import OPERATIONS
 
 
 @dataclass
@@ -28,7 +29,10 @@ class Vocabulary:
     with_variants: bool = True
 
     def _aten(self, name: str) -> list[str]:
-        full = name if name.startswith(("aten.", "prims.")) else f"aten.{name}"
+        is_qualified = (
+            name.startswith(("aten.", "prims.")) or name in self.registered or name in map(packet, self.registered)
+        )
+        full = name if is_qualified else f"aten.{name}"
         if full in self.overloads:
             return [full]
         overloads = [op for op in self.overloads if packet(op) == full]
@@ -36,6 +40,9 @@ class Vocabulary:
 
     def _look_up(self, name: str) -> tuple[list[str], list[str]]:
         """The OpInfos and the overloads that a name stands for."""
+        operations = [own for own in OPERATIONS if own in (name, f"dtensor.{name}")]
+        if operations or name.startswith("dtensor"):
+            return [], operations or fnmatch.filter(OPERATIONS, name if name != "dtensor" else "*")
         if any(wildcard in name for wildcard in "*?["):
             patterns = (name, f"{name}.*", f"aten.{name}", f"aten.{name}.*")
             overloads = [op for op in self.registered if any(fnmatch.fnmatchcase(op, p) for p in patterns)]
@@ -58,6 +65,7 @@ class Vocabulary:
                 return found
         short = {opinfo.rpartition(".")[2] for opinfo in self.opinfos}
         known = {*self.opinfos, *short, *self.registered, *map(packet, self.registered)}
+        known |= {*OPERATIONS, *(own.removeprefix("dtensor.") for own in OPERATIONS)}
         near = difflib.get_close_matches(name, sorted(known), n=3, cutoff=0.7)
         raise UsageError(f"unknown op {typed!r}" + (f"; did you mean {' or '.join(near)}?" if near else ""))
 

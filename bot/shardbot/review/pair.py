@@ -1,29 +1,21 @@
-"""Two imported trees, and the ops on which they may differ."""
+"""Two imported trees, with what each one's registry says."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
-
-from pydantic import TypeAdapter
 
 from shardbot.options import Options
-from shardbot.review.affected import Affected, add_dependants, compare_registries, likeliest_first
 from shardbot.review.catalog import Catalog, open_catalog
-from shardbot.review.lines import nearby_words
-from shardbot.review.names import Selection
-from shardbot.review.selection import decomposed, registered, select_named
-from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
-from shardbot.runner.server import TaskFailed
-from shardbot.runner.validator import Checker, parse, start_checker
-from shardbot.trees.changes import DTENSOR, Change
+from shardbot.runner.server import ServerEnded, TaskFailed
+from shardbot.runner.validator import NEEDS_UPDATING, DoesNotImport, NeedsUpdating, Slots, Validator, start_validator
+from shardbot.trees.changes import Change
 from shardbot.trees.overlay import Build, Tree, lay_out, move_onto_build
 from shardbot_validator.results import Registry
+from shardbot_validator.tasks import DescribeRegistry
 
-_REGISTRY = TypeAdapter(Registry)
-_MOVED = "The base does not import on this build ({}), so the change was applied to the build's own files."
+_MOVED = "On this build {}, so the change was applied to the build's own files."
 
 
 class BaseDoesNotImport(TaskFailed):
@@ -31,75 +23,27 @@ class BaseDoesNotImport(TaskFailed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    affected: Affected
-    maybe: list[str]
-    """The other ops, the likeliest first, when the core changed."""
-    named: Selection
-
-
-@dataclass(frozen=True, kw_only=True)
 class Pair:
     change: Change | None
     """None for two built torches."""
-    base: Checker
-    head: Checker
+    base: Validator
+    head: Validator
     base_registry: Registry
     head_registry: Registry
     catalogs: list[Catalog]
     """The base's, then the head's if its samples may differ."""
     notes: list[str]
 
-    def plan(self, options: Options) -> Plan:
-        registries = self.base_registry, self.head_registry
-        words = nearby_words(self.change) if self.change else set()
-        affected = compare_registries(*registries, words)
-        if options.ops:
-            named = select_named(options, self.catalogs[-1], *registries)
-            return Plan(
-                affected=Affected({op: f"asked for as {name}" for op, name in named.ops.items()}), maybe=[], named=named
-            )
-        if self.change is None or options.all_registered:
-            affected.core, affected.core_entries = "every op is compared", None
-        elif outside := [path for path in self.change.changed if self._may_affect_any_op(path)]:
-            affected.core, affected.core_entries = f"{outside[0]} changed, which any op may use", None
-        if not (affected.ops or affected.core):
-            return Plan(affected=affected, maybe=[], named=Selection())
-        through_decomposition = decomposed(self.catalogs[0], self.base_registry)
-        if affected.ops:
-            reach = self.catalogs[0].reach(through_decomposition, registered(self.base_registry))
-            add_dependants(affected, reach, self.head_registry.views)
-            for op in sorted(through_decomposition - reach.keys()):
-                affected.ops.setdefault(op, "its decomposition could not be traced")
-        known = set(self.head_registry.overloads)
-        affected.ops = {op: why for op, why in affected.ops.items() if op in known}
-        others = (registered(*registries) | through_decomposition) & known - affected.ops.keys()
-        return Plan(affected=affected, maybe=likeliest_first(others, words) if affected.core else [], named=Selection())
 
-    def _may_affect_any_op(self, path: str) -> bool:
-        is_loaded = path in self.base_registry.modules or path in self.head_registry.modules
-        return is_loaded and not path.startswith((DTENSOR, "torch/testing/"))
-
-    def calls(self, ops: list[str], named: Selection) -> dict[str, list[Any]]:
-        """Both trees' samples, so that the same cases run on each."""
-        merged: dict[str, list[Any]] = {}
-        for catalog in self.catalogs:
-            for name, calls in catalog.calls(ops, [n for n in named.opinfos if n in catalog.opinfos]).items():
-                known = merged.get(name, [])
-                merged[name] = known + [call for call in calls if call not in known]
-        return merged
-
-
-def _base_registry(base: Checker, host: Host) -> Registry:
-    cache, key = Cache(host.cache), ("registry", base.tree.key("torch/"))
-    if stored := cache.get(key):
-        return parse(Registry, stored)
+def _registry(validator: Validator) -> Registry:
     try:
-        registry = base.registry()
+        return validator.run(DescribeRegistry())
+    except (DoesNotImport, NeedsUpdating, ServerEnded):
+        raise
     except TaskFailed as failure:
-        raise BaseDoesNotImport(f"the base does not import: {failure}") from failure
-    cache.put(key, _REGISTRY.dump_python(registry, mode="json"))
-    return registry
+        raise NeedsUpdating(
+            f"{NEEDS_UPDATING}: on {validator.name}, {str(failure).removeprefix('Moved: ')}"
+        ) from failure
 
 
 def _pair(
@@ -110,20 +54,25 @@ def _pair(
     host: Host,
     stack: contextlib.ExitStack,
 ) -> Pair:
-    slots = threading.Semaphore(host.jobs)
-    base, head = (stack.enter_context(start_checker(t, options, host, slots, measure_coverage=True)) for t in trees)
-    base_registry = _base_registry(base, host)
+    slots = Slots(host.jobs)
+    base, head = (
+        stack.enter_context(start_validator(name, tree, options, host, slots, with_coverage=True))
+        for name, tree in zip(("the base", "the head"), trees, strict=True)
+    )
+    beside = ThreadPoolExecutor(1)
+    head_registry = beside.submit(_registry, head)
+    beside.shutdown(wait=False)
     try:
-        head_registry = head.registry()
-    except TaskFailed as failure:
-        raise TaskFailed(f"the head does not import: {failure}") from failure
+        base_registry = _registry(base)
+    except DoesNotImport as failure:
+        raise BaseDoesNotImport(str(failure)) from failure
     sampled = trees[:1] if trees[0].key("torch/testing/") == trees[1].key("torch/testing/") else trees
     return Pair(
         change=change,
         base=base,
         head=head,
         base_registry=base_registry,
-        head_registry=head_registry,
+        head_registry=head_registry.result(),
         catalogs=[stack.enter_context(open_catalog(tree, options, host)) for tree in sampled],
         notes=notes,
     )
@@ -148,7 +97,7 @@ def pair_of_commits(change: Change, options: Options, host: Host) -> Iterator[Pa
             stack.close()
             if (moved := move_onto_build(change, build)) is None:
                 raise TaskFailed(f"{failure}; and the change does not apply to the build's own files") from failure
-            pair = _pair_of_change(moved, build, [_MOVED.format(failure.__cause__)], options, host, stack)
+            pair = _pair_of_change(moved, build, [_MOVED.format(failure)], options, host, stack)
         yield pair
 
 

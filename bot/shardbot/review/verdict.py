@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardbot_validator.report import Report
+from shardbot_validator.report import Effort, Report
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
 
@@ -15,9 +15,25 @@ def _unchecked(report: Report) -> str:
     return "; ".join(f"{name}: {why}" for name, why in list(reasons.items())[:5])
 
 
+def _lost(report: Report) -> str:
+    lost = [op for op in report.ops if op.lost]
+    others = f" and {len(lost) - 1} more" if lost[1:] else ""
+    return f"planned cases of {lost[0].op}{others} gave no result: {lost[0].lost}" if lost else ""
+
+
+def _never_executed(report: Report) -> str:
+    is_unreached = 0 < report.effort.changed_lines <= len(report.unreached_lines)
+    return "no case runs the code that this change edits" if is_unreached else ""
+
+
+def _gaps(report: Report) -> str:
+    """Why the rows do not amount to a pass."""
+    return _unchecked(report) or _lost(report) or _never_executed(report)
+
+
 def decide(report: Report, *, xfails_block: bool = False) -> Report:
-    """The report with its verdict set from its findings, its unchecked ops and `undecided_because`."""
-    if report.run.command == "validate":
+    """The report with its verdict set from its findings, what it left unchecked and `undecided_because`."""
+    if report.run.command != "diff":
         fails = any(finding.kind == "incorrect" for finding in report.findings)
     else:
         fails = any(finding.blocking for finding in report.findings)
@@ -25,7 +41,7 @@ def decide(report: Report, *, xfails_block: bool = False) -> Report:
         fails |= xfails_block and any(flip.change == "new" for flip in report.xfails)
     if fails:
         return replace(report, verdict="fail", undecided_because=None)
-    because = report.undecided_because or _unchecked(report)
+    because = report.undecided_because or _gaps(report)
     return replace(report, verdict="undecided" if because else "pass", undecided_because=because or None)
 
 
@@ -33,7 +49,7 @@ def merge_parts(parts: Sequence[Report], *, xfails_block: bool = False) -> Repor
     """One report from those of all the parts of a run (see `Options.part`), in order."""
     first = parts[0]
     # An op that one part could not check may have an overload in another part.
-    failures = (part.undecided_because for part in parts if part.undecided_because != _unchecked(part))
+    failures = (part.undecided_because for part in parts if part.undecided_because != _gaps(part))
     merged = replace(
         first,
         undecided_because=next(filter(None, failures), None),
@@ -44,6 +60,13 @@ def merge_parts(parts: Sequence[Report], *, xfails_block: bool = False) -> Repor
         ),
         ops=sorted((op for part in parts for op in part.ops), key=lambda op: op.op),
         findings=[finding for part in parts for finding in part.findings],
+        rule_changes=[change for part in parts for change in part.rule_changes],
+        effort=Effort(
+            changed_lines=max(part.effort.changed_lines for part in parts),
+            cases=sum(part.effort.cases for part in parts),
+            planned_cases=sum(part.effort.planned_cases for part in parts),
+            subjects_left=sum(part.effort.subjects_left for part in parts),
+        ),
         unreached_lines=sorted(set.intersection(*(set(part.unreached_lines) for part in parts))),
         notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
     )

@@ -22,18 +22,19 @@ def digest(*parts: object) -> str:
 
 
 @functools.cache
-def _validator_digest() -> str:
-    return digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(VALIDATOR.rglob("*.py"))])
+def _digest_of_code(patterns: tuple[str, ...]) -> str:
+    paths = sorted({path for pattern in patterns for path in VALIDATOR.glob(pattern)})
+    return digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in paths])
 
 
 class Cache:
-    """JSON values on disk. Another version of the validator, or a damaged entry, is a miss."""
+    """JSON values on disk. A damaged entry is a miss, and so is one that other code of the validator made."""
 
-    def __init__(self, root: Path) -> None:
-        self._folder = root / "results"
+    def __init__(self, root: Path, made_by: tuple[str, ...] = ("**/*.py",)) -> None:
+        self._folder, self._made_by = root / "results", made_by
 
     def _path(self, key: object) -> Path:
-        return self._folder / f"{digest(_validator_digest(), key)}.json.gz"
+        return self._folder / f"{digest(_digest_of_code(self._made_by), key)}.json.gz"
 
     def get(self, key: object) -> Any | None:
         path = self._path(key)
@@ -48,7 +49,7 @@ class Cache:
         with contextlib.suppress(OSError):  # A full or read-only cache only makes the next run slower.
             self._folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-                file.write(gzip.compress(json.dumps(value).encode(), compresslevel=3))
+                file.write(gzip.compress(json.dumps(value, default=vars).encode(), compresslevel=3))
             Path(file.name).replace(self._path(key))
 
     def trim(self, limit_bytes: int = LIMIT_BYTES) -> None:

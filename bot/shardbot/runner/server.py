@@ -46,9 +46,10 @@ _ENV = {
 class TaskFailed(Exception):
     """A task raised, crashed or went over a limit. The message comes from the tree's code: it is only text."""
 
-    def __init__(self, reason: str, breadcrumb: str = "") -> None:
+    def __init__(self, reason: str, doing: str = "") -> None:
         super().__init__(reason[:MAX_ERROR_CHARACTERS])
-        self.breadcrumb = breadcrumb
+        self.doing = doing
+        """What the task last said that it was running."""
 
 
 class ServerEnded(TaskFailed):
@@ -88,17 +89,10 @@ class Server:
         threading.Thread(target=self._read_printed, args=(process.stderr,), daemon=True).start()
 
     def run(self, task: Task[T], *, cpu_seconds: int = 120, memory_mib: int = 4096) -> T:
-        limits: dict[str, Any] = {"fork": not task.in_server, "cpu_seconds": cpu_seconds, "memory_mib": memory_mib}
-        return parse(reply_type(task), self.call(task.handler, **limits, **vars(task)))
-
-    def call(
-        self, task: str, /, *, fork: bool = True, cpu_seconds: int = 120, memory_mib: int = 4096, **arguments: Any
-    ) -> Any:
-        """The JSON result of `task`, written `module:function` relative to `shardbot_validator`."""
         number = next(self._ids)
         reply = self._waiting[number] = Future()
-        limits = {"fork": fork, "cpu_seconds": cpu_seconds, "memory_bytes": memory_mib << 20}
-        request = {"id": number, "task": f"shardbot_validator.{task}", "arguments": arguments, **limits}
+        limits = {"fork": not task.in_server, "cpu_seconds": cpu_seconds, "memory_bytes": memory_mib << 20}
+        request = {"id": number, "task": f"shardbot_validator.{task.handler}", "arguments": vars(task), **limits}
         # A stuck server stops reading, and a blocked write could not be cancelled.
         threading.Thread(
             target=self._write, args=(base64.b64encode(pickle.dumps(request)) + b"\n",), daemon=True
@@ -114,8 +108,8 @@ class Server:
                 raise TaskFailed(f"timed out at {cpu_seconds * WALL_PER_CPU_SECOND} s")
         if "result" not in (answer := reply.result()):
             reason = str(answer.get("error")).replace(f"{self.tree.root}/", "")
-            raise TaskFailed(reason, str(answer.get("breadcrumb", "")))
-        return answer["result"]
+            raise TaskFailed(reason, str(answer.get("doing", "")))
+        return parse(reply_type(task), answer["result"])
 
     def _write(self, line: bytes) -> None:
         with self._writing, contextlib.suppress(OSError, ValueError):
@@ -164,13 +158,13 @@ def start_server(tree: Tree, host: Host, *, gpu: bool = False) -> Iterator[Serve
 
 
 def surviving_crashes(attempt: Callable[[list[str]], T]) -> T:
-    """Repeats a task that crashes, passing it the breadcrumbs of its earlier attempts: the calls to leave out."""
+    """Repeats a task that crashes, passing it the what its earlier attempts were running: the calls to leave out."""
     crashing: list[str] = []
     while True:
         try:
             return attempt(crashing)
         except TaskFailed as failure:
-            log.info("a task failed at %r: %r", failure.breadcrumb, str(failure))
-            if not (str(failure).startswith("crashed") and failure.breadcrumb) or len(crashing) == MAX_CRASHES:
+            log.info("a task failed at %r: %r", failure.doing, str(failure))
+            if not (str(failure).startswith("crashed") and failure.doing) or len(crashing) == MAX_CRASHES:
                 raise
-            crashing.append(failure.breadcrumb)
+            crashing.append(failure.doing)

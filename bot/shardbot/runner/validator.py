@@ -1,80 +1,94 @@
-"""The validator's tasks on one tree, with each reply validated."""
+"""The validator on one tree: its server, a second one for the GPU, and the limits that each task runs under."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
-from typing import Any, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from shardbot.options import Options
 from shardbot.runner.host import Host
-from shardbot.runner.server import Server, TaskFailed, parse, start_server, surviving_crashes
+from shardbot.runner.server import Server, ServerEnded, TaskFailed, start_server
 from shardbot.trees.overlay import Tree
-from shardbot_validator.results import Confirmation, Registry, Survey, Witness
-from shardbot_validator.scope import Scope
-
-log = logging.getLogger(__name__)
+from shardbot_validator.scope import Device
+from shardbot_validator.tasks import ImportTree, LoadHarness, MayHaveGpu, NameGpu, Task
 
 T = TypeVar("T")
-_SHRINK_TRIES = 24
 _IMPORT_SECONDS = 120
+_JOBS_ON_A_GPU = 2  # Each opens a CUDA context of its own, and up to 13 threads.
+NEEDS_UPDATING = "shardbot needs updating"
 
 
-class Checker:
+class DoesNotImport(TaskFailed):
+    pass
+
+
+class NeedsUpdating(TaskFailed):
+    """The tree imports, and shardbot's harness does not fit it."""
+
+
+class Slots:
+    """Bounds the tasks that run at once, over all the trees of a review."""
+
+    def __init__(self, jobs: int) -> None:
+        self.any = threading.Semaphore(jobs)
+        self.gpu = threading.Semaphore(min(jobs, _JOBS_ON_A_GPU))
+
+
+class Validator:
     """Starts importing its tree at once, in the background. Its methods raise TaskFailed if that fails."""
 
-    def __init__(self, engine: Server, options: Options, slots: threading.Semaphore, measure_coverage: bool) -> None:
-        self.tree = engine.tree
-        self.ran_foreign_code = False
-        """Set once a script from another tree has run here: later replies are no longer this tree's alone."""
-        self._engine = engine
-        self._limits: dict[str, Any] = {"cpu_seconds": options.op_seconds, "memory_mib": options.op_memory_mib}
-        self._slots = slots
-        starter = ThreadPoolExecutor(1)
-        self._started = starter.submit(
-            engine.call, "startup:start", fork=False, cpu_seconds=_IMPORT_SECONDS, measure_coverage=measure_coverage
-        )
-        starter.shutdown(wait=False)
+    def __init__(
+        self, name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, with_coverage: bool
+    ) -> None:
+        self.name, self.tree = name, tree
+        self.speed_ups = True
+        self._options, self._host, self._slots, self._with_coverage = options, host, slots, with_coverage
+        self.stack = contextlib.ExitStack()
+        self._starting = threading.Lock()
+        self._servers: dict[Device, Future[Server]] = {}
 
-    def _call(self, kind: type[T], task: str, **arguments: Any) -> T:
-        self._started.result()
-        with self._slots:
-            return parse(kind, self._engine.call(task, **self._limits, **arguments))
-
-    def registry(self) -> Registry:
-        return self._call(Registry, "registry:describe", produced=self._started.result())
-
-    def survey(self, op: str, recorded: list[Any], scope: Scope) -> Survey:
-        """A call that kills the process is left out and counted, so that the op's other calls are still checked."""
-
-        def attempt(crashing: list[str]) -> Survey:
-            arguments = {"op": op, "recorded": recorded, "scope": asdict(scope), "crashing": crashing}
-            survey = self._call(Survey, "checks.survey:survey", **arguments)
-            return replace(survey, crashes=sum(crumb.startswith("dtensor") for crumb in crashing))
-
-        return surviving_crashes(attempt)
-
-    def write_up(self, cases: list[Any], device: str, *, every_step: bool = False) -> list[list[Witness]]:
-        arguments = {"cases": cases, "device": device, "every_step": every_step}
+    def _load(self, server: Server) -> Server:
         try:
-            return self._call(list[list[Witness]], "checks.witnesses:write_up", max_tries=_SHRINK_TRIES, **arguments)
+            server.run(ImportTree(self._with_coverage), cpu_seconds=_IMPORT_SECONDS)
+        except ServerEnded as failure:
+            raise ServerEnded(f"while {self.name} was imported, {failure}") from failure
         except TaskFailed as failure:
-            log.info("shrinking failed, so the cases keep their size: %r", str(failure))
-            return self._call(list[list[Witness]], "checks.witnesses:write_up", max_tries=0, **arguments)
+            raise DoesNotImport(f"{self.name} does not import: {failure}") from failure
+        try:
+            server.run(LoadHarness(), cpu_seconds=_IMPORT_SECONDS)
+        except ServerEnded:
+            raise
+        except TaskFailed as failure:
+            raise NeedsUpdating(
+                f"{NEEDS_UPDATING}: on {self.name}, {str(failure).removeprefix('Moved: ')}"
+            ) from failure
+        return server
 
-    def replay(self, cases: list[Any], device: str) -> list[bool]:
-        return self._call(list[bool], "checks.witnesses:replay", cases=cases, device=device) if cases else []
+    def start(self, device: Device = "cpu") -> Future[Server]:
+        with self._starting:
+            if device not in self._servers:
+                server = self.stack.enter_context(start_server(self.tree, self._host, gpu=device == "cuda"))
+                loader = ThreadPoolExecutor(1)
+                self._servers[device] = loader.submit(self._load, server)
+                loader.shutdown(wait=False)
+        return self._servers[device]
 
-    def confirm(self, repros: list[str]) -> list[Confirmation]:
-        return self._call(list[Confirmation], "checks.confirmation:confirm", repros=repros) if repros else []
+    def run(self, task: Task[T], device: Device = "cpu") -> T:
+        server = self.start(device).result()
+        with self._slots.gpu if device == "cuda" else contextlib.nullcontext(), self._slots.any:
+            return server.run(task, cpu_seconds=self._options.op_seconds, memory_mib=self._options.op_memory_mib)
+
+    def gpu_name(self) -> str | None:
+        return self.run(NameGpu(), "cuda") if self.run(MayHaveGpu()) else None
 
 
 @contextlib.contextmanager
-def start_checker(
-    tree: Tree, options: Options, host: Host, slots: threading.Semaphore, *, measure_coverage: bool = False
-) -> Iterator[Checker]:
-    """`slots` bounds the tasks that run at once, over all the trees that share it."""
-    with start_server(tree, host) as engine:
-        yield Checker(engine, options, slots, measure_coverage)
+def start_validator(
+    name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, with_coverage: bool = False
+) -> Iterator[Validator]:
+    """`name` is what sentences call the tree: "the head"."""
+    validator = Validator(name, tree, options, host, slots, with_coverage=with_coverage)
+    with validator.stack:
+        validator.start()
+        yield validator

@@ -3,9 +3,12 @@
 import contextlib
 import hashlib
 import json
+import os
+import re
 import shutil
 import subprocess
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +16,7 @@ from pathlib import Path
 
 from shardbot.errors import UsageError
 from shardbot.runner.cache import VALIDATOR, digest
-from shardbot.trees.changes import Change, Files
+from shardbot.trees.changes import DTENSOR, Change, Files
 from shardbot.trees.git import merge_file
 
 _LOCATE = """
@@ -43,9 +46,29 @@ class Build:
 
     @cached_property
     def key(self) -> str:
-        """Changes when the build does, in-place edits of a development build included."""
-        files = sorted([*self.torch.rglob("*.py"), *self.torch.glob("lib/libtorch*")])
-        return digest(self.python, [(str(f), (stat := f.stat()).st_size, stat.st_mtime_ns) for f in files])
+        """Changes when the build does, except in DTensor: that is what a maintainer edits in a development build."""
+        libraries = [
+            (f.name, (stat := f.stat()).st_size, stat.st_mtime_ns) for f in sorted(self.torch.glob("lib/libtorch*"))
+        ]
+        sources = (
+            Path(folder, name)
+            for folder, _, names in os.walk(self.torch)
+            if not f"{folder}/".startswith(f"{self.torch.parent}/{DTENSOR}")
+            for name in names
+            if name.endswith(".py")
+        )
+        return digest(self.python, libraries, sorted(zlib.crc32(source.read_bytes()) for source in sources))
+
+    @cached_property
+    def dtensor(self) -> dict[str, bytes]:
+        root = self.torch.parent
+        return {str(file.relative_to(root)): file.read_bytes() for file in sorted((root / DTENSOR).rglob("*.py"))}
+
+    @property
+    def version(self) -> str:
+        """Read without importing torch."""
+        found = re.search(rb"__version__ = ['\"](.+)['\"]", self.read("torch/version.py") or b"")
+        return found[1].decode() if found else ""
 
     def read(self, path: str) -> bytes | None:
         file = self.torch.parent / path
@@ -62,7 +85,8 @@ class Tree:
 
     def key(self, *prefixes: str, without: tuple[str, ...] = ()) -> str:
         """Identifies the build and the tree's files under `prefixes`."""
-        chosen = {p: c for p, c in self.files.items() if p.startswith(prefixes) and not p.startswith(without)}
+        files = {**self.build.dtensor, **self.files}
+        chosen = {p: c for p, c in files.items() if p.startswith(prefixes) and not p.startswith(without)}
         return digest(
             self.build.key, {p: None if c is None else hashlib.sha256(c).hexdigest() for p, c in chosen.items()}
         )

@@ -1,136 +1,207 @@
-"""A case, and the few lines of Python that it runs. The simulation and the repro run the same lines."""
+"""A case is a few lines of Python on placed inputs, with a plain twin. The check and the repro run the same lines."""
 
 import functools
-import math
+import hashlib
+import json
+import pkgutil
 import random
-import string
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
-import torch
+from shardbot_validator.cases.layouts import laid_out
+from shardbot_validator.cases.pieces import Shares, split
+from shardbot_validator.internals import private
+from shardbot_validator.placement import MAX, MIN, PLAIN, SUM, Mesh, Placements, R, label
+from shardbot_validator.report.rules import Position
+from shardbot_validator.results import Cases
 
-from shardbot_validator.cases.calls import Call, short_hash
-from shardbot_validator.cases.placements import Placements, split
-from shardbot_validator.cases.producers import PRODUCERS
+Judged = Literal["values", "shape", "nothing"]
+"""How much of an output is defined. A random or uninitialised one has only its shape and spec."""
+
+_DTENSOR = "torch.distributed.tensor"
+IMPORTS = {
+    **dict.fromkeys(("inf", "nan"), "math"),
+    "nn": "torch",
+    "tensor": "torch.distributed",
+    **dict.fromkeys(("DTensor", "Partial", "Replicate", "Shard"), _DTENSOR),
+    **dict.fromkeys(("distribute_module", "distribute_tensor", "init_device_mesh"), _DTENSOR),
+    **dict.fromkeys(("local_map", "register_sharding"), f"{_DTENSOR}.experimental"),
+    **dict.fromkeys(("ColwiseParallel", "RowwiseParallel", "SequenceParallel"), f"{_DTENSOR}.parallel"),
+    **dict.fromkeys(("PrepareModuleInput", "PrepareModuleInputOutput", "PrepareModuleOutput"), f"{_DTENSOR}.parallel"),
+    **dict.fromkeys(("loss_parallel", "parallelize_module"), f"{_DTENSOR}.parallel"),
+    "_StridedShard": f"{_DTENSOR}.placement_types",
+    "mark_unbacked": "torch._dynamo.decorators",
+    "tree_leaves": "torch.utils._pytree",
+}
+"""What a program may name besides `torch`, `dist` and `aten`, with the module of each."""
+SETTING = ("mesh", "sibling", "rank")
+"""A program that names one of these gets it as an argument. `rank` is the position in the mesh."""
+FILE = "<case>"
 
 
-def _name(index: int) -> str:
-    return string.ascii_lowercase[index] if index < 26 else f"t{index}"
+def short_hash(*parts: object) -> str:
+    return hashlib.blake2b(json.dumps(parts).encode(), digest_size=6).hexdigest()
+
+
+def names_in(source: str) -> set[str]:
+    return set(re.findall(r"(?<![\w.\"'])[A-Za-z_]\w*", source))
+
+
+def namespace_for(source: str) -> dict[str, Any]:
+    torch = pkgutil.resolve_name("torch")
+    imported = {name: private(f"{IMPORTS[name]}:{name}") for name in names_in(source) & IMPORTS.keys()}
+    return {"__name__": "case", "torch": torch, "dist": torch.distributed, "aten": torch.ops.aten, **imported}
 
 
 @functools.cache
-def _function(parameters: str, lines: tuple[str, ...]) -> Callable[..., Any]:
-    scope = {"torch": torch, "aten": torch.ops.aten, "inf": math.inf, "nan": math.nan}
-    exec("\n    ".join([f"def function({parameters}):", *lines]), scope)
-    return scope["function"]  # type: ignore[no-any-return]
+def _after(prelude: str) -> dict[str, Any]:
+    exec(compile(prelude, FILE, "exec"), namespace := namespace_for(prelude))
+    return namespace
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
+class Function:
+    """Some lines of a program, over its inputs."""
+
+    inputs: tuple[str, ...]
+    lines: tuple[str, ...]
+    prelude: str = ""
+
+    @cached_property
+    def setting(self) -> list[str]:
+        named = names_in("\n".join(self.lines))
+        return [name for name in SETTING if name in named]
+
+    @property
+    def parameters(self) -> str:
+        return ", ".join([*self.inputs, *self.setting])
+
+    def source(self, name: str) -> str:
+        return "\n    ".join([f"def {name}({self.parameters}):", *self.lines])
+
+    @cached_property
+    def compiled(self) -> Callable[..., Any]:
+        source = self.source("function")
+        exec(compile(source, FILE, "exec"), namespace := _after(self.prelude) | namespace_for(source))
+        return namespace["function"]  # type: ignore[no-any-return]
+
+    def __call__(self, tensors: list[Any], setting: Mapping[str, Any]) -> Any:
+        return self.compiled(*tensors, *[setting[name] for name in self.setting])
+
+
+_function = functools.lru_cache(maxsize=4096)(Function)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Program:
-    call: Call
-    mutated: tuple[int, ...] = ()
-    """The tensors that the call writes to. They count as outputs."""
-    before: Call | None = None
-    """Called first, on the same tensors, to warm the sharding cache."""
-    write_through: bool = False
-    """Zero the view that the call returns, and look at its base."""
-    producer: str | None = None
-    """The op that makes the first tensor."""
+    inputs: dict[str, Any]
+    """Whole, plain and contiguous."""
+    body: tuple[str, ...]
+    twin: tuple[str, ...] | None = None
+    """What the body means on plain tensors. None if it runs on them as it is."""
+    preparation: tuple[str, ...] = ()
+    """Runs first, in both. The rule names the placements that it leaves."""
+    prelude: str = ""
+    """Runs once in a process, outside any function."""
+    layouts: dict[str, str] = field(default_factory=dict)
+    judged: tuple[Judged, ...] = ()
+    """For each output. Where it is empty, all values are."""
+    title: str = ""
+    """Leads the rule, where placements alone do not say what was done."""
+    in_rule: tuple[int | None, int | None] = (None, None)
+    """How many of the inputs, and of the outputs, the rule names. None for all."""
+
+    def _as_function(self, lines: tuple[str, ...]) -> Function:
+        return _function(tuple(self.inputs), lines, self.prelude)
 
     @cached_property
-    def key(self) -> str:
-        return short_hash(self.call.key, self.before and self.before.key, self.write_through, self.producer)
+    def distributed(self) -> Function:
+        return self._as_function(self.preparation + self.body)
 
     @cached_property
-    def operands(self) -> list[str]:
-        return [_name(index) for index in range(len(self.call.tensors))]
+    def plain(self) -> Function:
+        return self._as_function(self.preparation + (self.twin or self.body))
 
     @cached_property
-    def inputs(self) -> dict[str, Any]:
-        """The plain tensors, by name. A producer's second input comes last."""
-        tensors = list(self.call.tensors)
-        if self.producer:
-            first, *extra = PRODUCERS[self.producer].inputs(tensors[0])
-            tensors = [first, *tensors[1:], *extra]
-        return {_name(index): tensor for index, tensor in enumerate(tensors)}
+    def steps(self) -> tuple[Function | None, Function]:
+        """`distributed` in two: the preparation, which returns the inputs anew, and the body."""
+        returning = (*self.preparation, f"return [{', '.join(self.inputs)}]")
+        return self._as_function(returning) if self.preparation else None, self._as_function(self.body)
+
+    def laid_out(self, name: str, tensor: Any) -> Any:
+        return laid_out(tensor, self.layouts[name]) if name in self.layouts else tensor
 
     @cached_property
-    def preparation(self) -> list[str]:
-        if not self.producer:
-            return []
-        extra = list(self.inputs)[len(self.operands) :]
-        return [f"a = {PRODUCERS[self.producer].source.format('a', *extra)}"]
-
-    @cached_property
-    def body(self) -> list[str]:
-        lines = [self.before.source(self.operands)] if self.before else []
-        source = self.call.source(self.operands)
-        returns = self.call.op._schema.returns
-        mutated = [self.operands[index] for index in self.mutated]
-        if self.write_through:
-            return [*lines, f"{source}{'[-1]' if 'List' in str(returns[0].type) else ''}.zero_()", "return a"]
-        if mutated and all(result.alias_info for result in returns):
-            return [*lines, source, f"return {', '.join(mutated)}"]
-        return [*lines, f"return {', '.join([source, *mutated])}"]
-
-    def prepare(self, inputs: list[Any]) -> list[Any]:
-        if not self.producer:
-            return inputs
-        lines = (*self.preparation, f"return [{', '.join(self.operands)}]")
-        return _function(", ".join(self.inputs), lines)(*inputs)  # type: ignore[no-any-return]
-
-    def run(self, operands: list[Any]) -> Any:
-        return _function(", ".join(self.operands), tuple(self.body))(*operands)
+    def strides(self) -> list[tuple[int, ...]]:
+        return [self.laid_out(name, tensor).stride() for name, tensor in self.inputs.items()]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Case:
+    subject: str
     program: Program
-    mesh: tuple[int, ...]
+    mesh: Mesh
     placements: tuple[Placements, ...]
     """One for each of the program's inputs."""
-    gentle: bool = False
+    shares: Shares = "hostile"
     seed: int = 0
 
-    @cached_property
+    @property
     def id(self) -> str:
-        return short_hash(self.program.key, self.mesh, self.placements, self.gentle, self.seed)
+        raise NotImplementedError
+
+    def stored(self) -> Cases:
+        """This case alone, as data."""
+        raise NotImplementedError
+
+    def simpler(self, device: str) -> Iterator[Callable[[], "Case | None"]]:
+        """Makers of cases that are a step simpler. One gives None if its case is invalid."""
+        raise NotImplementedError
+
+    def neighbour(self, rng: random.Random) -> "Case | None":
+        """A case that differs in a choice or two, or None if that one is invalid."""
+        raise NotImplementedError
+
+    @property
+    def shows_a_rule(self) -> bool:
+        return True
+
+    @property
+    def position(self) -> Position | None:
+        return None
 
     @cached_property
     def pieces(self) -> list[list[Any]]:
-        """For each input, what each rank holds."""
-        rng = random.Random(f"{self.seed} {self.placements}")
-        inputs = zip(self.program.inputs.values(), self.placements, strict=True)
-        return [split(tensor, placements, self.mesh, self.gentle, rng) for tensor, placements in inputs]
+        """For each input, what each rank of the mesh holds."""
+        return [
+            split(tensor, placements, self.mesh.shape, self.shares, zlib.crc32(f"{self.seed} {index}".encode()))
+            for index, (tensor, placements) in enumerate(
+                zip(self.program.inputs.values(), self.placements, strict=True)
+            )
+        ]
 
     @property
+    def labels(self) -> list[str]:
+        return [label(placements) for placements in self.placements[: self.program.in_rule[0]]]
+
+    @property
+    def rarity(self) -> int:
+        """How many unusual things it takes."""
+        used = {placement for placements in self.placements for placement in placements} - {R, PLAIN}
+        unusual = {p for p in used if p.kind != "S"}
+        rare = {p for p in unusual if p != SUM} | (unusual & {MAX, MIN})
+        mesh = (self.mesh.ndim - 1) + (self.mesh.kind != "whole")
+        return bool(unusual) + 2 * bool(rare) + mesh + bool(self.program.layouts) + 2 * bool(self.program.preparation)
+
+    @cached_property
     def size(self) -> int:
         """Orders cases, simplest first. A placed tensor of one element or none makes a poor example."""
-        program = self.program
-        extras = bool(program.before) + bool(program.producer) + (len(self.mesh) - 1) + (math.prod(self.mesh) - 2)
-        placed = zip(program.call.tensors, self.placements, strict=False)
-        poor = sum(tensor.numel() < 2 and set(placements) != {"R"} for tensor, placements in placed)
-        return 10_000 * extras + 1000 * poor + sum(tensor.numel() + tensor.ndim for tensor in program.call.tensors)
-
-    def to_json(self) -> dict[str, Any]:
-        program = self.program
-        calls = {"call": program.call.to_json(), "before": program.before and program.before.to_json()}
-        return {
-            "program": calls | {name: getattr(program, name) for name in ("mutated", "write_through", "producer")},
-            **{name: getattr(self, name) for name in ("mesh", "placements", "gentle", "seed")},
-        }
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Case":
-        written = stored["program"]
-        program = Program(
-            Call.from_json(written["call"]),
-            tuple(written["mutated"]),
-            written["before"] and Call.from_json(written["before"]),
-            written["write_through"],
-            written["producer"],
-        )
-        placements = tuple(map(tuple, stored["placements"]))
-        return cls(program, tuple(stored["mesh"]), placements, stored["gentle"], stored["seed"])
+        tensors = list(self.program.inputs.values())
+        placed = (t for t, at in zip(tensors, self.placements, strict=True) if not set(at) <= {R, PLAIN})
+        poor = sum(tensor.numel() < 2 for tensor in placed)
+        extras = self.rarity + max(0, self.mesh.world_size - 2)
+        return 10_000 * extras + 1000 * poor + sum(tensor.numel() + tensor.ndim for tensor in tensors)

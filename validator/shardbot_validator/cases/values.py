@@ -8,8 +8,17 @@ from typing import Any
 import torch
 
 
-def generator(rng: random.Random) -> Any:
-    return torch.Generator().manual_seed(rng.getrandbits(48))
+def generator(seed: int | random.Random) -> Any:
+    return torch.Generator().manual_seed(seed if isinstance(seed, int) else seed.getrandbits(48))
+
+
+def identical(left: Any, right: Any) -> bool:
+    """A NaN equals a NaN."""
+    if not torch.is_tensor(left):
+        return bool(left == right or left != left)
+    if not torch.is_tensor(right) or left.shape != right.shape:
+        return False
+    return torch.equal(left, right) or bool(((left == right) | (left != left) & (right != right)).all())
 
 
 def magnitude(tensor: Any) -> float:

@@ -1,31 +1,25 @@
 """Judges one output of the ranks against the plain op's."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from shardbot_validator.cases.placements import Placements, can_join, local_shapes, shard_dim
+from shardbot_validator.cases.pieces import local_shapes
 from shardbot_validator.cases.values import magnitude
+from shardbot_validator.checks.rank import Held
 
 # The simulation flags only errors of twice a repro's tolerance, so that real ranks confirm what it flags.
 _MARGIN = 2
 
-
-@dataclass(frozen=True)
-class Held:
-    """What one rank holds of one output, and what its DTensor claims about it."""
-
-    local: Any
-    placements: Placements = ()
-    """Empty for a number or a plain tensor."""
-    claims: tuple[Any, ...] = ()
-    """The DTensor's shape and dtype, then its spec's."""
-    default_order: bool = True
-
-    @property
-    def can_join(self) -> bool:
-        return self.default_order and can_join(self.placements)
+WRONG_VALUES = "wrong values"
+WRONG_SHAPE = "wrong shape"
+WRONG_DTYPE = "wrong dtype"
+WRONG_COUNT = "wrong number of outputs"
+NO_OUTPUT = "a missing output"
+RANKS_DISAGREE = "placements that differ between ranks"
+NO_SUCH_DIM = "a shard dim out of range"
+WRONG_PIECE = "a local shape that contradicts the spec"
+STALE_SPEC = "a spec that contradicts its DTensor"
 
 
 def tolerance(expected: Any) -> tuple[float, float]:
@@ -54,19 +48,19 @@ def spec_problem(expected: Any, ranks: list[Held], mesh: tuple[int, ...]) -> str
     """How a DTensor's shape, dtype or spec contradicts the plain result or its own local tensor."""
     first = ranks[0]
     if any(held.placements != first.placements for held in ranks):
-        return "placements that differ between ranks"
+        return RANKS_DISAGREE
     for held in ranks:
-        shape, dtype, spec_shape, spec_dtype = held.claims
-        if shape != expected.shape or spec_shape != expected.shape:
-            return "wrong shape"
-        if {dtype, spec_dtype, held.local.dtype} != {expected.dtype}:
-            return "wrong dtype"
-    if any(
-        (dim := shard_dim(text)) is not None and not -expected.ndim <= dim < expected.ndim for text in first.placements
-    ):
-        return "a shard dim out of range"
-    if first.default_order and not any(text.startswith("SS") for text in first.placements):
+        shape, dtype, *in_spec = held.claims
+        if shape != expected.shape:
+            return WRONG_SHAPE
+        if {dtype, held.local.dtype} != {expected.dtype}:
+            return WRONG_DTYPE
+        if in_spec != [shape, dtype]:
+            return STALE_SPEC
+    if any(p.is_shard and not -expected.ndim <= p.dim < expected.ndim for p in first.placements):
+        return NO_SUCH_DIM
+    if first.is_in_order and not any(placement.kind == "SS" for placement in first.placements):
         for held, shape in zip(ranks, local_shapes(expected.shape, first.placements, mesh), strict=True):
             if held.local.shape != shape and (held.local.numel() or 0 not in shape):
-                return "a local shape that contradicts the spec"
+                return WRONG_PIECE
     return None

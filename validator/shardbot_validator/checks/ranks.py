@@ -1,207 +1,174 @@
-"""Simulated ranks with working collectives: one thread per rank, only one of them running at a time.
+"""Runs a case on all its ranks: as threads, or as processes for the subjects that threads would distort."""
 
-Each thread has its own process group, mesh and sharding caches, so DTensor behaves as it does in separate
-processes. A rank runs until it must wait for another, which makes runs repeatable and a hang detectable at once.
-"""
-
+import contextlib
 import functools
-import itertools
-import math
-import sys
-import threading
-import traceback
-from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
-_BACKEND = "shardbot"
-_current = threading.local()
+from shardbot_validator import coverage
+from shardbot_validator.cases import planning
+from shardbot_validator.cases.pieces import REDUCTIONS
+from shardbot_validator.cases.programs import Case
+from shardbot_validator.checks.processes import RankProcesses, Silent
+from shardbot_validator.checks.rank import Failure, Held, RankRun, make_setting
+from shardbot_validator.internals import dtensor, sharing
+from shardbot_validator.internals.threads import World
+from shardbot_validator.placement import Mesh
+from shardbot_validator.report.rules import Collective
+from shardbot_validator.results import SOME_RANKS, Cases
+from shardbot_validator.scope import Device
+from shardbot_validator.subjects import OPERATIONS
 
-
-class Stopped(Exception):
-    """Ends a rank that waits for a peer which will never come, or whose communication is not wanted."""
-
-
-@dataclass
-class _Meeting:
-    kind: type
-    data: dict[int, Any] = field(default_factory=dict)
-    done: bool = False
-
-
-class _Rank:
-    def __init__(self, world: "World", number: int) -> None:
-        self.world = world
-        self.number = number
-        self.mesh: Any = None
-        self.questions = 0
-        self.result: Any = None
-        self.job: Callable[[], Any] | None = None
-        self.can_continue: Callable[[], bool] = lambda: True
-        self.turn = threading.Lock()
-        self.turn.acquire()
-        threading.Thread(target=self._serve, daemon=True).start()
-
-    def _serve(self) -> None:
-        _current.rank = self
-        while self.turn.acquire() and self.job:
-            try:
-                self.result = self.job()
-            except BaseException as error:
-                self.result = error
-            self.job = None
-            self.world.turn.release()
-
-    def wait_until(self, ready: Callable[[], bool]) -> None:
-        if not ready():
-            self.can_continue = ready
-            self.world.turn.release()
-            self.turn.acquire()
-            self.can_continue = lambda: True
-        if not ready():
-            self.world.stranded.add(self.number)
-            raise Stopped
+Around = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-class World:
-    """The ranks of one mesh."""
-
-    def __init__(self, shape: tuple[int, ...], device: str) -> None:
-        _install()
-        self.turn = threading.Lock()
-        self.turn.acquire()
-        self._ranks = [_Rank(self, number) for number in range(math.prod(shape))]
-        store = dist.HashStore()
-
-        def join(rank: int, _: Any) -> None:
-            dist.init_process_group(_BACKEND, rank=rank, world_size=len(self._ranks), store=store)
-            if device == "cuda":
-                torch.cuda.set_device(0)  # Or the mesh would look for one GPU per rank.
-            mesh = self._ranks[rank].mesh = init_device_mesh(device, shape)
-            # Meshes must differ between ranks, or process-wide caches would hand one rank's plans to another.
-            mesh._thread_id, mesh._hash = threading.get_ident(), None
-            for name in ("get_coordinate", "_sym_get_coordinate"):
-                setattr(mesh, name, _noting_the_question(getattr(mesh, name)))
-
-        for failure in filter(None, self.run(join)):
-            raise failure
-
-    def run(self, job: Callable[[int, Any], Any], *, collectives: bool = True) -> list[Any]:
-        """Each rank's result of `job(rank, mesh)`, or its exception. Without `collectives`, the first ends the run."""
-        self.collectives = collectives
-        self.communicated = False
-        self.stranded: set[int] = set()
-        self.meetings: dict[str, _Meeting] = {}
-        self.mail: dict[tuple[str, int, int], deque[Any]] = defaultdict(deque)
-        for rank in self._ranks:
-            rank.result = Stopped()
-            rank.job = functools.partial(job, rank.number, rank.mesh)
-        while (busy := [rank for rank in self._ranks if rank.job]) and (collectives or not self.communicated):
-            next((rank for rank in busy if rank.can_continue()), busy[0]).turn.release()
-            self.turn.acquire()
-        return [rank.result for rank in self._ranks]
+@dataclass(frozen=True)
+class Ran:
+    labels: list[str]
+    held: list[list[Held]] = field(default_factory=list)
+    """For each rank of the world, each output. Empty if it failed, or was ended at its first collective."""
+    failure: Failure | None = None
+    communicated: bool = False
+    collectives: list[Collective] = field(default_factory=list)
+    executed: set[str] = field(default_factory=set)
 
 
-def times_asked_who_i_am() -> int:
-    """If this has not changed over a computation, every rank would have computed the same."""
-    return int(_current.rank.questions)
+class Ranks(Protocol):
+    device: Device
+
+    def run(self, case: Case) -> Ran: ...
 
 
-def _noting_the_question(ask: Callable[..., Any]) -> Callable[..., Any]:
-    def noted(*arguments: Any) -> Any:
-        # Pricing a redistribution plans it for this rank, but the price is the same for all.
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        if not any(frame.f_code.co_name == "redistribute_cost" for frame in itertools.islice(frames, 10)):
-            _current.rank.questions += 1
-        return ask(*arguments)
-
-    return noted
+def _failure(failures: list[Failure], world_size: int) -> Failure:
+    """`failures` leaves out the ranks that only waited for one that failed."""
+    first = next((failure for failure in failures if failure.is_ours), failures[0] if failures else None)
+    if first and (first.is_ours or len(failures) == world_size):
+        return first
+    return Failure(f"{SOME_RANKS}: {first.text if first else 'the ranks wait for each other'}")
 
 
-def _communicating_rank() -> Any:
-    rank = _current.rank
-    rank.world.communicated = True
-    if not rank.world.collectives:
-        raise Stopped
-    return rank
+@functools.cache
+def _world(size: int) -> World:
+    return World(size, REDUCTIONS)
 
 
-class _Collective:
-    """Stands in for the threaded group's rendezvous, which would block forever on a missing rank."""
+@functools.cache
+def _settings(mesh: Mesh, device: Device) -> list[dict[str, Any]]:
+    def make(rank: int) -> dict[str, Any]:
+        if device == "cuda":
+            torch.cuda.set_device(0)  # Or the mesh would look for one GPU per rank.
+        return make_setting(mesh, rank, device)
 
-    def __init__(self, operation: Any, group: Any) -> None:
-        self._operation = operation
-        self._group = group
-
-    def join(self, member: int, data: Any) -> Any:
-        rank, name, size = _communicating_rank(), self._group.key, self._group.size()
-        meeting = rank.world.meetings.setdefault(name, _Meeting(type(self._operation)))
-        if meeting.kind is type(self._operation):
-            meeting.data[member] = data
-        if len(meeting.data) == size:
-            del rank.world.meetings[name]
-            self._operation.work([meeting.data[index] for index in range(size)])
-            meeting.done = True
-        rank.wait_until(lambda: meeting.done)
-        return threaded.ret_work(data)
+    return _raising(_world(mesh.world_size).run(make))
 
 
-class _Receipt(dist.Work):  # type: ignore[misc]
-    def __init__(self, finish: Callable[[], None]) -> None:
-        super().__init__()
-        self._finish = finish
-
-    def wait(self, timeout: Any = None) -> bool:
-        self._finish()
-        return True
+def _raising(results: list[Any]) -> list[Any]:
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
 
 
-class _Group(threaded.ProcessLocalGroup):  # type: ignore[misc]
-    """torch's threaded group, with what it lacks: point-to-point, and reduce-scatter for every reduction."""
+class Threads:
+    def __init__(self, device: Device, *, collectives: bool = True) -> None:
+        self.device, self._collectives = device, collectives
 
-    @property
-    def key(self) -> str:
-        return str(dist.get_process_group_ranks(self))
+    def run(self, case: Case, around: Around = contextlib.nullcontext) -> Ran:
+        world, settings = _world(case.mesh.world_size), _settings(case.mesh, self.device)
+        # Some of DTensor's caches change its decisions, and a case must not depend on those that ran before it.
+        dtensor.clear_caches()
 
-    def rank(self) -> int:
-        _current.rank.questions += 1
-        return int(self._rank)
+        def on_rank(rank: int) -> RankRun:
+            dtensor.clear_sharding_cache()
+            with around():
+                return RankRun(case, settings[rank])
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
-        options = dist.AllreduceOptions()
-        if opts is not None:
-            options.reduceOp = opts.reduceOp
-        pieces = [piece.clone() for piece in inputs[0]]
-        self.allreduce(pieces, options)
-        outputs[0].copy_(pieces[self._rank])
-        return threaded.ret_work(outputs)
-
-    def send(self, tensors: Any, destination: int, tag: int) -> Any:
-        _communicating_rank().world.mail[self.key, self._rank, destination].append(tensors[0].clone())
-        return _Receipt(lambda: None)
-
-    def recv(self, tensors: Any, source: int, tag: int) -> Any:
-        rank = _communicating_rank()
-        mailbox = rank.world.mail[self.key, source, self._rank]
-
-        def finish() -> None:
-            rank.wait_until(lambda: bool(mailbox))
-            tensors[0].copy_(mailbox.popleft())
-
-        return _Receipt(finish)
+        runs = world.run(on_rank, collectives=self._collectives)
+        if world.communicated and not self._collectives:
+            return Ran(_raising(runs[:1])[0].labels, communicated=True, executed=coverage.take())
+        ran = functools.partial(
+            Ran, _raising(runs)[0].labels, communicated=world.communicated, collectives=world.collectives
+        )
+        if any(isinstance(run.held, Failure) for run in runs):
+            failed = [
+                run.held for at, run in enumerate(runs) if isinstance(run.held, Failure) and at not in world.stranded
+            ]
+            return ran(failure=_failure(failed, len(runs)), executed=coverage.take())
+        if any(run.needs_gathering for run in runs):
+            _raising(world.run(lambda rank: runs[rank].gather()))
+        return ran([run.held for run in runs], executed=coverage.take())
 
 
-def _install() -> None:
-    if isinstance(dist.distributed_c10d._world, threaded.ThreadLocalWorld):
+@functools.cache
+def _own_setting(mesh: Mesh, device: Device) -> dict[str, Any]:
+    return make_setting(mesh, torch.distributed.get_rank(), device)
+
+
+def forget_earlier_calls(source: str) -> None:
+    dtensor.clear_caches()
+    if "torch.compile" in source:
+        torch.compiler.reset()
+
+
+@functools.cache
+def prepare_to_compile() -> None:
+    """Once, before the ranks are forked: the first compilation of a process imports for seconds."""
+    coverage.mark_through(dtensor.constant_under_dynamo)
+    torch.compile(lambda x: x.sin(), backend="aot_eager", dynamic=True)(torch.ones(2, requires_grad=True))
+
+
+def _in_a_process(stored: Cases) -> tuple[list[str], list[Held] | Failure, set[str]]:
+    [case] = planning.load(stored)
+    setting = _own_setting(case.mesh, stored.device)
+    forget_earlier_calls("".join(case.program.body))
+    with dtensor.restoring_tables():
+        run = RankRun(case, setting)
+    if run.needs_gathering:
+        run.gather()
+    return run.labels, run.held, coverage.take()
+
+
+class Processes:
+    """They keep no account of collectives."""
+
+    def __init__(self, device: Device, stack: contextlib.ExitStack) -> None:
+        self.device = device
+
+        def start(size: int) -> RankProcesses:
+            return stack.enter_context(
+                RankProcesses(size, device, _in_a_process, lambda a: bool(a) and isinstance(a[1], Failure))
+            )
+
+        self._group = functools.cache(start)
+
+    def run(self, case: Case) -> Ran:
+        if compiles := "torch.compile" in "".join(case.program.body):
+            prepare_to_compile()
+        answers = self._group(case.mesh.world_size).ask(
+            planning.store(case.subject, [case], self.device), compiles=compiles
+        )
+        given = [answer for answer in answers if answer is not Silent]
+        executed = set().union(*(marks for _, _, marks in given))
+        if failed := [held for _, held, _ in given if isinstance(held, Failure)]:
+            return Ran(case.labels, failure=_failure(failed, len(answers)), executed=executed)
+        if len(given) < len(answers):
+            return Ran(
+                case.labels, failure=Failure("a real rank died or gave no answer", is_ours=True), executed=executed
+            )
+        return Ran(given[0][0], [held for _, held, _ in given], executed=executed)
+
+
+@contextlib.contextmanager
+def ranks_for(cases: Cases, *, speed_ups: bool, collectives: bool = True) -> Iterator[Ranks]:
+    """A process can serve subjects of one kind only: threads replace torch's process groups for good."""
+    if cases.subject in OPERATIONS and OPERATIONS[cases.subject].real_ranks:
+        with contextlib.ExitStack() as stack:
+            yield Processes(cases.device, stack)
         return
-    torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    threaded._install_threaded_pg()
-    threaded.ProcessLocalGroup._start_coll = _Collective
-    threaded.ProcessLocalGroup._end_coll = lambda collective, group: None
-    dist.Backend.register_backend(_BACKEND, lambda _, rank, size, __: _Group(rank, size), devices=["cpu", "cuda"])
+    if speed_ups:
+        sharing.share_propagation()
+    sharing.forget_all_but(cases.subject)
+    yield Threads(cases.device, collectives=collectives)

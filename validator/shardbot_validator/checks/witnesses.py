@@ -1,127 +1,163 @@
-"""Tasks on single incorrect cases: writing them up, and replaying them on another tree."""
+"""Writes up incorrect cases: the smallest form of each, its evidence as text, and its repro."""
 
+import itertools
+import re
 from typing import Any
 
 import torch
 
-from shardbot_validator.cases.calls import literal
-from shardbot_validator.cases.placements import label
+from shardbot_validator.cases import planning
+from shardbot_validator.cases.ops.calls import literal
+from shardbot_validator.cases.ops.case import OpCase
 from shardbot_validator.cases.programs import Case
-from shardbot_validator.cases.reference import program_for, reference
+from shardbot_validator.cases.reference import expected_outputs
+from shardbot_validator.checks.comparison import WRONG_VALUES, differing, tolerance
+from shardbot_validator.checks.judging import Judgement, judge
+from shardbot_validator.checks.ranks import ranks_for
 from shardbot_validator.checks.repro import write_repro
 from shardbot_validator.checks.shrinking import shrink
-from shardbot_validator.checks.simulation import Outcome, Simulator
+from shardbot_validator.internals.ops import returns
+from shardbot_validator.placement import label
 from shardbot_validator.report.rules import Counterexample, Operand
-from shardbot_validator.results import Witness
+from shardbot_validator.results import Cases, Symptom, Witness
+from shardbot_validator.scope import Device
+from shardbot_validator.server import say_what_runs
 
-_SHRUNK_FULLY = 3
 _SHOWN_ELEMENTS = 64
+_COMPARED_AT_A_GLANCE = 12
+_SHOWN_DIFFERENCES = 4
 
 
-def _shown(value: Any, *, with_type: bool = False) -> str:
+def _type(value: Any) -> str:
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}" if torch.is_tensor(value) else str(value)
+
+
+def _rounded(item: Any) -> Any:
+    return (
+        list(map(_rounded, item))
+        if isinstance(item, list)
+        else float(f"{item:.6g}")
+        if isinstance(item, float)
+        else item
+    )
+
+
+def _shown(value: Any) -> str:
     if not torch.is_tensor(value):
         return str(value)
-    kind = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    if with_type:
-        return kind
-
-    def rounded(item: Any) -> Any:
-        return (
-            list(map(rounded, item))
-            if isinstance(item, list)
-            else float(f"{item:.6g}")
-            if isinstance(item, float)
-            else item
-        )
-
     if value.numel() > _SHOWN_ELEMENTS:
-        return f"{kind}, starting {literal(rounded(value.flatten()[:8].tolist()))}"
-    return literal(rounded(value.tolist()))
+        return f"{_type(value)}, starting {literal(_rounded(value.flatten()[:8].tolist()))}"
+    return literal(_rounded(value.tolist()))
 
 
-def _example(case: Case, outcome: Outcome, expected: Any) -> Counterexample:
-    program, is_spec = case.program, outcome.actual is None
+def evidence(expected: Any, actual: Any) -> tuple[str, str]:
+    """Both values, so that the difference can be seen."""
+    if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+        return f"{_type(expected)} {_shown(expected)}", f"{_type(actual)} {_shown(actual)}"
+    mask = differing(expected, actual)
+    if mask is None or expected.numel() <= _COMPARED_AT_A_GLANCE:
+        return _shown(expected), _shown(actual)
+    places = mask.nonzero().tolist()
+    more = f" and {len(places) - _SHOWN_DIFFERENCES} more" if places[_SHOWN_DIFFERENCES:] else ""
+    shown = (
+        ", ".join(f"{_shown(t[tuple(at)])} at {at}" for at in places[:_SHOWN_DIFFERENCES]) for t in (expected, actual)
+    )
+    return next(shown) + more, next(shown) + more
+
+
+def _example(case: Case, judgement: Judgement) -> Counterexample:
+    program, held = case.program, judgement.held
     inputs = [
         Operand(
             name=name,
             shape=list(whole.shape),
             dtype=str(whole.dtype).removeprefix("torch."),
             placement=label(placements),
-            value=_shown(whole),
+            value=_shown(whole) + (f", {program.layouts[name]}" if name in program.layouts else ""),
             pieces=[_shown(piece) for piece in pieces],
         )
         for (name, whole), placements, pieces in zip(program.inputs.items(), case.placements, case.pieces, strict=True)
     ]
-    actual = _shown(outcome.actual)
-    if is_spec and outcome.held and outcome.held[0].claims:
-        shape, dtype, spec_shape, spec_dtype = outcome.held[0].claims
-        local = ", ".join(_shown(held.local, with_type=True) for held in outcome.held)
+    expected, actual = _type(judgement.expected), "None"
+    if judgement.actual is not None:
+        expected, actual = evidence(judgement.expected, judgement.actual)
+    elif held and held[0].claims:
+        shape, dtype, spec_shape, spec_dtype = held[0].claims
+        local = ", ".join(_type(own.local) for own in held)
         actual = f"{dtype}{list(shape)}, with spec {spec_dtype}{list(spec_shape)} and local tensors {local}".replace(
             "torch.", ""
         )
     return Counterexample(
-        call="; ".join(line.removeprefix("return ") for line in program.preparation + program.body),
-        mesh=list(case.mesh),
+        call="; ".join(line.strip().removeprefix("return ") for line in program.distributed.lines).replace(":;", ":"),
+        mesh=list(case.mesh.shape),
         inputs=inputs,
-        expected=_shown(expected, with_type=is_spec),
+        expected=expected,
         actual=actual,
-        actual_pieces=[_shown(held.local) for held in outcome.held],
+        actual_pieces=[_shown(own.local) for own in held],
         size=case.size,
     )
 
 
-def _repro_device(case: Case, device: str) -> str:
-    """A rule is the same on every device, and a repro that needs no GPU runs anywhere."""
-    try:
-        program_for(case.program.call, "cpu")
-    except Exception:
-        return device
-    return "cpu"
+def _described(case: Case, judgement: Judgement, outputs: int) -> tuple[str, str]:
+    """The cause, and the detail that starts with it."""
+    cause, setting = judgement.problem, ""
+    if isinstance(case, OpCase):
+        variant, mutated = case.program.variant, case.program.mutated
+        if variant.write_through:
+            cause = "a write through the view does not reach its base"
+        elif variant.before or variant.warm_up:
+            cause += " on a warm sharding cache"
+        elif variant.producer:
+            setting = " after another op"
+        elif mutated and judgement.output >= outputs - len(mutated):
+            setting = " in a mutated argument"
+    setting += "".join(f", with a {layout.replace('_', '-')} input" for layout in set(case.program.layouts.values()))
+    setting += {"whole": "", "flattened": ", on a flattened mesh"}.get(case.mesh.kind, ", on a sub-mesh")
+    return cause, cause + setting + (f" (output {judgement.output})" if outputs > 1 else "")
 
 
-def _witness(case: Case, outcome: Outcome, device: str) -> Witness:
-    program, outputs = case.program, reference(case.program, device).outputs
-    symptom, setting = outcome.problem, ""
-    if program.write_through:
-        symptom = "a write through the view does not reach its base"
-    elif program.before:
-        symptom += " on a warm sharding cache"
-    elif program.producer:
-        setting = " after another op"
-    elif program.mutated and outcome.output >= len(outputs) - len(program.mutated):
-        setting = " in a mutated argument"
-    detail = symptom + setting + (f" (output {outcome.output})" if len(outputs) > 1 else "")
-    title = f"{program.call.op}, {outcome.rule}: {detail}."
+def witness(case: Case, judgement: Judgement, device: Device) -> Witness:
+    is_op = isinstance(case, OpCase)
+    outputs = len(expected_outputs(case.program, device if is_op else "cpu"))
+    if isinstance(case, OpCase):
+        is_nested = any("List" in str(result.type) for result in returns(case.program.call.op))
+    else:
+        is_nested = bool(re.match(r"\s*return (\[|\*|f\()", case.program.body[-1]))
+    relative, absolute = tolerance(judgement.expected) if judgement.problem == WRONG_VALUES else (0, 0)
+    symptom = Symptom(
+        problem=judgement.problem,
+        output=judgement.output,
+        is_one_of_several=outputs > 1 or is_nested,
+        relative_tolerance=relative,
+        absolute_tolerance=absolute,
+    )
+    cause, detail = _described(case, judgement, outputs)
     return Witness(
-        case=case.to_json(),
-        detail=detail,
+        case=planning.store(case.subject, [case], device),
         symptom=symptom,
-        needs=outcome.needs,
-        example=_example(case, outcome, outputs[outcome.output]),
-        repro=write_repro(case, outcome, outputs, title, _repro_device(case, device)),
+        rule=judgement.rule,
+        detail=detail,
+        cause=cause,
+        needs=judgement.needs,
+        excuse=judgement.excuse,
+        rarity=case.rarity,
+        example=_example(case, judgement),
+        repro=write_repro(case, symptom, f"{case.subject}, {judgement.rule}: {detail}.", device),
     )
 
 
-def write_up(cases: list[dict[str, Any]], device: str, max_tries: int, every_step: bool) -> list[list[Witness]]:
-    """For each case its smallest form, or with `every_step` all its forms from the smallest to the original."""
-    simulator, written = Simulator(device), []
-    for index, case in enumerate(map(Case.from_json, cases)):
-        # The best examples come first, and they are the ones that people read.
-        steps = shrink(case, simulator, max_tries if index < _SHRUNK_FULLY else max_tries // 6)
-        kept = steps if every_step else steps[:1] + steps[1:][-1:]
-        written.append([_witness(step, outcome, device) for step, outcome in kept])
+def write_up(batch: list[tuple[Cases, int]], speed_ups: bool, crashing: list[str]) -> list[list[Witness]]:
+    written: list[list[Witness]] = []
+    for _, of_one_subject in itertools.groupby(batch, key=lambda entry: entry[0].subject):
+        own = list(of_one_subject)
+        with ranks_for(own[0][0], speed_ups=speed_ups) as ranks:
+            for stored, tries in own:
+                [case] = planning.load(stored)
+                if (judgement := judge(case, ranks)).status != "incorrect":
+                    written.append([])
+                    continue
+                say_what_runs(doing := f"shrinking {stored.cases[0]['id']}")
+                smallest = shrink(case, judgement, ranks, 0 if doing in crashing else tries)
+                forms = [smallest] if smallest[0] is case else [smallest, (case, judgement)]
+                written.append([witness(*form, stored.device) for form in forms])
     return written
-
-
-def replay(cases: list[dict[str, Any]], device: str) -> list[bool]:
-    """Whether each case is incorrect on this tree."""
-    simulator = Simulator(device)
-
-    def is_incorrect(stored: dict[str, Any]) -> bool:
-        try:
-            reference((case := Case.from_json(stored)).program, device)
-        except Exception:  # This build lacks the op, or its plain op rejects the call.
-            return False
-        return simulator.run(case).status == "incorrect"
-
-    return [is_incorrect(stored) for stored in cases]

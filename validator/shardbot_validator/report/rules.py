@@ -47,6 +47,8 @@ class Cell:
 class OpResult(Counts):
     op: str
     not_checked: str | None = None
+    lost: str | None = None
+    """Why some of its planned cases gave no result. Nothing passes then."""
     cases: int = 0
     unconfirmed: int = 0
     base: Counts | None = None

@@ -1,0 +1,170 @@
+"""From a change to the subjects worth checking, and how strongly each is tied to it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from shardbot.review.affected import Affected
+from shardbot.review.edits import Edit, Edits
+from shardbot.review.index import Index, kinds
+from shardbot.review.reach import Reach
+from shardbot.review.schedule import NEAR, Target
+from shardbot.review.subjects import Subjects, is_variant
+from shardbot_validator.names import family, packet
+from shardbot_validator.results import Registry
+from shardbot_validator.subjects import is_op
+
+_OWN, _NAMED, _USER, _THROUGH_DECOMPOSITION, _STOOD_FOR = 2.0, 4.0, 1.0, 0.25, 0.5
+"""Weights: its own rule changed; an edited line names it; it uses or executes what changed; it only reaches such an
+op; the index ran another op of its kind."""
+_RARE = 4.0
+"""For executing a statement of an edited function that at most a few other subjects do."""
+_FEW = 4
+_CALLER_LEVELS = 3
+
+
+def likeliest_first(names: set[str], words: set[str]) -> list[str]:
+    """By the words around the edited lines."""
+    stems = {word.strip("_") for word in words}
+    wants_variants = any(hint in word for word in words for hint in ("inplace", "out_variant", "foreach"))
+
+    def unlikeliness(name: str) -> tuple[bool, bool, bool, bool, str]:
+        if not is_op(name):
+            return False, False, False, False, name
+        is_prim = name.startswith("prims")
+        return (
+            is_variant(name) != wants_variants,
+            name.split(".")[1] not in words,
+            family(name) not in stems,
+            is_prim,
+            name,
+        )
+
+    return sorted(names, key=unlikeliness)
+
+
+def by_registry(affected: Affected, subjects: Subjects, edits: Edits | None) -> Iterator[Target]:
+    for op in likeliest_first(set(affected.ops), edits.nearby_words if edits else set()):
+        is_named = bool(edits and packet(op) in edits.ops_named)
+        weight = _THROUGH_DECOMPOSITION if op in affected.through else _OWN if op in affected.own else _USER
+        yield Target(
+            subject=subjects[op],
+            why=affected.ops[op],
+            weight=_NAMED if is_named and op not in affected.through else weight,
+            group=("decomposed",) if op in affected.through else (subjects[op].rule_name, is_named),
+            required_by=packet(op) if op in affected.own else None,
+            at_least_one_step=op in affected.own,
+            needs_no_line=affected.through.get(op, op) in affected.by_tables,
+        )
+
+
+def _callers(name: str, edits: Edits, index: Index) -> int:
+    """The nearest statements that lead to a function of which the index ran nothing."""
+    names = {name}
+    for _ in range(_CALLER_LEVELS):
+        short = {
+            own.rstrip("'").removesuffix(".__init__").removesuffix(".forward").removesuffix(".backward")
+            for own in names
+        }
+        users = [user for own in sorted(short) for user in edits.mentions(own.rpartition(".")[2])]
+        bits = index.bits(statement.key for _, _, statement in users)
+        bits = bits or index.bits(function.statements[0].key for _, function, _ in users)
+        if bits or not (names := {function.name for _, function, _ in users} - names):
+            return bits
+    return 0
+
+
+def _way_to(edit: Edit, edits: Edits, index: Index) -> tuple[int, int]:
+    """The bits of the edit itself, and those of the nearest statement before it."""
+    if own := index.bits(edit.keys):
+        return own, 0
+    nearest = next(filter(None, (index.bits([key]) for key in edit.approach)), 0)
+    return 0, nearest or (_callers(edit.function, edits, index) if edit.function else 0)
+
+
+def needs_index(reach: Reach, base: Registry, head: Registry) -> list[Edit]:
+    """The edits that the registry cannot tie to ops: those in dispatch itself, and those that no rule uses."""
+    core = {side.definitions[at].name.partition(".<locals>")[0] for side in (base, head) for at in side.core}
+    in_rules = {d.name.partition(".<locals>")[0] for side in (base, head) for d in side.definitions if d.entry} - core
+    return [edit for edit in reach.by_cases if edit.function not in in_rules]
+
+
+def by_index(
+    wanted: list[Edit],
+    edits: Edits,
+    index: Index,
+    subjects: Subjects,
+    registry: Registry,
+    everything: Callable[[], set[str]],
+) -> Iterator[Target]:
+    ways = {edit: _way_to(edit, edits, index) for edit in wanted}
+    exact = near = around = 0
+    for edit, (own, nearest) in ways.items():
+        exact, near = exact | own, near | nearest
+        around |= index.bits(statement.key for statement in edits.statements_of(edit)) | own | nearest
+    if not exact | near:
+        return
+    known = everything()
+    ran = {
+        name: steps
+        for name, steps in index.executed.items()
+        if name in known and any(s & (exact | near) for s in steps)
+    }
+    paths = {name: _union(steps) & around for name, steps in ran.items()}
+    takers = Counter(bit for path in paths.values() for bit in _each_bit(path))
+    rare = sum(bit for bit, count in takers.items() if count <= _FEW and len(ran) > _FEW)
+    members = {op: own for own in kinds(filter(is_op, known), registry).values() for op in own}
+    targets: dict[str, Target] = {}
+    for name, steps in ran.items():
+        nearest_edit = next(edit for edit, way in ways.items() if paths[name] & (way[0] or way[1]))
+        is_exact = bool(paths[name] & exact)
+        where = nearest_edit.function or f"line {nearest_edit.at.line} of {nearest_edit.at.path.rpartition('/')[2]}"
+        target = Target(
+            subject=subjects[name],
+            why=f"its cases {'execute' if is_exact else 'come near'} the change to {where}",
+            weight=_USER * (_RARE if paths[name] & rare else 1),
+            closeness=1 if is_exact else NEAR,
+            group=(paths[name], is_op(name) or name),
+            order=None if is_op(name) else _one_for_each_path_first(steps, exact | near, around, rare),
+        )
+        targets[name] = target
+        for op in members.get(name, ()):
+            targets.setdefault(op, replace(target, subject=subjects[op], weight=target.weight * _STOOD_FOR))
+    for name in likeliest_first(set(targets), edits.nearby_words):
+        is_named = is_op(name) and packet(name) in edits.ops_named
+        yield replace(targets[name], weight=_NAMED, group=("named",)) if is_named else targets[name]
+
+
+def _union(steps: list[int]) -> int:
+    union = 0
+    for step in steps:
+        union |= step
+    return union
+
+
+def _each_bit(bits: int) -> Iterator[int]:
+    while bits:
+        yield (lowest := bits & -bits)
+        bits ^= lowest
+
+
+def _one_for_each_path_first(steps: list[int], wanted: int, around: int, rare: int) -> list[int]:
+    seen: Counter[int] = Counter()
+
+    def turn(position: int) -> tuple[bool, int, int]:
+        seen[steps[position] & around] += 1
+        return not steps[position] & rare, seen[steps[position] & around], position
+
+    return sorted((position for position, step in enumerate(steps) if step & wanted), key=turn)
+
+
+def everywhere(
+    why: str, names: set[str], subjects: Subjects, registry: Registry, words: set[str], *, each: bool
+) -> Iterator[Target]:
+    """For a change that no line ties to any subject. With `each`, the budget leaves none out."""
+    kind_of = {op: first for first, members in kinds(filter(is_op, names), registry).items() for op in members}
+    for name in likeliest_first(names, words):
+        group = (kind_of.get(name, name),)
+        yield Target(
+            subject=subjects[name], why=why, weight=_USER, group=group, at_least_one_step=each, needs_no_line=True
+        )

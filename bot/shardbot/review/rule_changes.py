@@ -1,0 +1,43 @@
+"""What a change does to the rules that stay right: which it gains and loses, and what now communicates otherwise."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from shardbot.review.checking import Shown
+from shardbot.review.findings import is_placed
+from shardbot.runner.cache import digest
+from shardbot_validator.report.rules import RuleChange, RuleChangeKind
+from shardbot_validator.results import CaseResult
+
+
+def _change(base: CaseResult, head: CaseResult) -> RuleChangeKind | None:
+    if base.is_right and head.status == "refuses":
+        return "raises"
+    if not head.shows_a_rule:
+        return None
+    if head.status == "correct" and base.status in ("communicates", "refuses"):
+        return "gained" if is_placed(head) or base.status == "refuses" else None
+    if (base.status, head.status) == ("correct", "communicates"):
+        return "lost"
+    both_communicate = base.status == head.status == "communicates"
+    return "communication" if both_communicate and base.collectives != head.collectives else None
+
+
+def rule_changes(name: str, shown: Shown, *, losses_block: bool) -> Iterator[RuleChange]:
+    changed: dict[tuple[RuleChangeKind, str], list[tuple[CaseResult, CaseResult]]] = defaultdict(list)
+    for head in shown.head.results.values():
+        if (base := shown.base.results.get(head.id)) and (change := _change(base, head)):
+            changed[change, (head if change == "gained" else base).rule].append((base, head))
+    for (change, rule), pairs in sorted(changed.items()):
+        base, head = min(pairs, key=lambda pair: (pair[1].size, pair[1].id))
+        yield RuleChange(
+            id=digest(name, change)[:6],
+            op=name,
+            rule=rule,
+            change=change,
+            blocking=losses_block and change in ("lost", "raises"),
+            positions=sorted({own.position for _, own in pairs if own.position}),
+            before=base.collectives,
+            after=head.collectives,
+            error=head.problem or base.problem,
+        )

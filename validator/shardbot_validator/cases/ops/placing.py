@@ -1,0 +1,238 @@
+"""An op's plan: its calls on meshes and placements, in an order that makes any start of it a fair sample."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from shardbot_validator.cases.covering import Covering, in_turn
+from shardbot_validator.cases.layouts import LAYOUTS, fits
+from shardbot_validator.cases.ops.case import OpCase
+from shardbot_validator.cases.ops.choices import Choice, every_choice, has_partial, likely_choices, options_for
+from shardbot_validator.cases.ops.producers import PRODUCERS
+from shardbot_validator.cases.ops.programs import OpProgram, WarmUp
+from shardbot_validator.cases.ops.selection import Chosen, Selector
+from shardbot_validator.cases.pieces import Shares
+from shardbot_validator.placement import MAX, MIN, PLAIN, SUM, Mesh, R, can_mix, shard, strided
+from shardbot_validator.scope import Scope
+
+_WHOLE_PRODUCT_UP_TO = {"default": 64, "pytorch": 512}
+_FIRST_PASS = 3
+"""Each varied call gets this many cases before any gets more."""
+_OTHER_MESHES = {
+    "three": Mesh((3,)),
+    "nested": Mesh((2, 2)),
+    "shard and partial": Mesh((2, 2)),
+    "four": Mesh((4,)),
+    "two shards": Mesh((2, 2)),
+    "strided": Mesh((2, 2)),
+    "partial and shard": Mesh((2, 2), "flattened"),
+    "one dim of two": Mesh((2, 2)),
+    "sub-mesh": Mesh((2,), "outer"),
+    "three dims": Mesh((2, 2, 2)),
+}
+_MOST_DIMS_ON_A_CUBE = 4  # The cost of choosing a rule is the cube of a 1-D mesh's.
+_MOST_DIMS_ON_A_SQUARE = 6
+
+
+class _Placer:
+    """The cases of one call."""
+
+    def __init__(self, chosen: Chosen, selector: Selector, scope: Scope) -> None:
+        self.chosen, self._selector, self._scope = chosen, selector, scope
+        self._program, self._tensors = chosen.program, chosen.program.call.tensors
+        self._rng = selector.rng("placing", chosen.program.key)
+        self._line = Mesh((scope.world_size or 2,))
+        self._options = [options_for(tensor) for tensor in self._tensors]
+
+    @cached_property
+    def _choices(self) -> list[Choice]:
+        return likely_choices(self._tensors, self._options, self._rng) or [(R,) * len(self._tensors)]
+
+    @cached_property
+    def _shards(self) -> list[Choice]:
+        return [choice for choice in self._choices if not has_partial(choice)] or self._choices
+
+    @cached_property
+    def _partials(self) -> list[Choice]:
+        return [choice for choice in self._choices if has_partial(choice)] or self._choices
+
+    def _case(
+        self, *choices: Choice, mesh: Mesh | None = None, program: OpProgram | None = None, shares: Shares | None = None
+    ) -> OpCase:
+        is_gentle = any(map(has_partial, choices)) and self._rng.random() < 0.25
+        return OpCase(
+            subject=str(self._selector.op),
+            program=program or self._program,
+            mesh=mesh or self._line,
+            placements=tuple(zip(*choices, strict=True)),
+            shares=shares or ("gentle" if is_gentle else "hostile"),
+            seed=self._scope.seed,
+        )
+
+    def as_the_peer_does(self) -> Iterator[OpCase]:
+        options = [options_for(tensor, self._line.size) for tensor in self._tensors]
+        return map(self._case, every_choice(self._tensors, options, _WHOLE_PRODUCT_UP_TO["pytorch"], self._rng))
+
+    def every_placement(self) -> Iterator[OpCase]:
+        choices = every_choice(self._tensors, self._options, _WHOLE_PRODUCT_UP_TO["default"], self._rng)
+        yield from map(self._case, choices)
+        extremes = [choice for choice in self._choices if {MAX, MIN} & set(choice)]
+        yield from (self._case(choice, shares="nan") for choice in extremes[:6])
+
+    def likely(self) -> Iterator[OpCase]:
+        shards, partials = iter(self._shards[:5]), iter(self._partials[:5])
+        turns = {
+            "shards": [shards, shards, shards, itertools.islice(partials, 1)],
+            "partials": [partials, partials, partials, itertools.islice(shards, 1)],
+            "both": [shards, partials],
+        }
+        return map(self._case, in_turn(turns[self.chosen.focus]))
+
+    def on_mesh(self, name: str) -> OpCase | None:
+        mesh, rng = _OTHER_MESHES[name], self._rng
+        first, second, partial = rng.choice(self._shards), rng.choice(self._shards), rng.choice(self._partials)
+        sums = [choice for choice in self._partials if SUM in choice]
+        can_stride = all(t.shape[p.dim] % 4 == 0 for t, p in zip(self._tensors, first, strict=True) if p.is_shard)
+        by_dim = {
+            "nested": (first, first),
+            "two shards": (first, second),
+            "shard and partial": (first, rng.choice(sums or self._partials)),
+            "partial and shard": (partial, second),
+            "one dim of two": ((R,) * len(first), second),
+            "strided": (tuple(strided(p.dim) if p.is_shard and can_stride else R for p in first), first),
+            "three dims": (first, partial, second),
+        }.get(name, (rng.choice([first, first, partial]),))
+        dims = sum(tensor.ndim for tensor in self._tensors)
+        is_base = not self.chosen.choices and self.chosen in self._selector.bases
+        too_costly = mesh.ndim == 3 and dims > _MOST_DIMS_ON_A_CUBE
+        too_costly |= mesh.ndim == 2 and dims > _MOST_DIMS_ON_A_SQUARE and not is_base
+        case = self._case(*by_dim, mesh=mesh)
+        return None if too_costly or self._scope.world_size or not all(map(can_mix, case.placements)) else case
+
+    def _around(self, choices: list[Choice], mesh: Mesh | None = None, **around: object) -> Iterator[OpCase]:
+        variant = replace(self._program.variant, **around)  # type: ignore[arg-type]
+        if choices and (program := self._selector.program(variant)):
+            yield from (self._case(choice, mesh=mesh, program=program) for choice in choices)
+
+    def after_a_sibling(self, siblings: list[Chosen]) -> Iterator[OpCase]:
+        """A stale cache entry shows only after a call that shares its key and has another result."""
+        call = self._program.call
+        for other in (sibling.program for sibling in siblings):
+            same_tensors = list(map(id, other.call.tensors)) == list(map(id, call.tensors))
+            is_sibling = same_tensors and call.differs_in_one_value(other.call)
+            if is_sibling and self._selector.have_other_results(self._program, other):
+                yield from self._around([*self._shards[:2], *self._partials[:1]], before=other.call)
+                # A stale decision shows only if the first call allowed more than the second, so try both orders.
+                yield from self._around(self._shards[:2], call=other.call, before=call)
+                return
+
+    def written_through(self) -> Iterator[OpCase]:
+        if self._program.call.op.is_view:
+            yield from self._around([*self._shards[:3], *self._partials[:1]], write_through=True)
+
+    def after_another_op(self) -> Iterator[OpCase]:
+        for name, producer in PRODUCERS.items():
+            if self._line.size == 2 and producer.accepts(self._tensors[0]):
+                count = len(self._tensors) + len(producer.inputs(self._tensors[0])) - 1
+                yield from self._around([(shard(0), *[R] * (count - 1))], producer=name)
+
+    def laid_out(self) -> Iterator[OpCase]:
+        for layout in list(LAYOUTS)[1:]:
+            for index in dict.fromkeys([0, len(self._tensors) - 1]):
+                if fits(layout, self._tensors[index]):
+                    yield from self._around(self._shards[: 3 if layout == "transposed" else 1], layout=(index, layout))
+
+    def warmed_otherwise(self) -> Iterator[OpCase]:
+        even = [c for c in self._shards if all(p in options_for(t, 2) for t, p in zip(self._tensors, c, strict=True))]
+        ways: list[tuple[WarmUp, list[Choice], Mesh | None]] = [
+            ("dtype", self._shards, None),
+            ("strides", self._shards, None),
+        ]
+        ways += [] if self._scope.world_size else [("mesh", even, Mesh((2,), "inner"))]
+        for way, choices, mesh in () if self._program.mutated else ways:
+            yield from self._around(choices[:1], mesh, warm_up=way)
+
+    def with_plain_scalars(self) -> Iterator[OpCase]:
+        """DTensor takes a plain tensor of one element as replicated."""
+        named = enumerate(self._program.call.named_tensors)
+        parameters = self._program.call.parameters
+        plain = {at for at, (name, tensor) in named if at and tensor.numel() == 1 and not parameters[name].is_out}
+        for choice in [*self._shards[:3], *self._partials[:1]] if plain else ():
+            yield self._case(tuple(PLAIN if at in plain else placement for at, placement in enumerate(choice)))
+
+    def is_first_input_special(self) -> bool:
+        return not self._tensors[0].is_floating_point()
+
+
+class _Planner:
+    def __init__(self, selector: Selector, scope: Scope) -> None:
+        self._selector, self._scope = selector, scope
+        self._bases = list(map(self._placer, selector.bases))
+        self._pairs = Covering()
+        self._rng: random.Random = selector.rng("meshes")
+
+    def _placer(self, chosen: Chosen) -> _Placer:
+        return _Placer(chosen, self._selector, self._scope)
+
+    def _on_another_mesh(self, placer: _Placer) -> Iterator[OpCase]:
+        """The one that the call's choices have met least."""
+        names = self._rng.sample(list(_OTHER_MESHES)[:-1], 4)
+        name = self._pairs.take_best(names, lambda name: (*placer.chosen.choices, name))
+        yield from filter(None, [placer.on_mesh(name)])
+
+    def _settings_of_bases(self) -> Iterator[OpCase]:
+        meshes = (base.on_mesh(name) for base in [*self._bases, *self._bases[:1]] for name in _OTHER_MESHES)
+        ways = (_Placer.written_through, _Placer.after_another_op, _Placer.laid_out, _Placer.with_plain_scalars)
+        others = in_turn(
+            itertools.chain.from_iterable(map(way, self._bases)) for way in (*ways, _Placer.warmed_otherwise)
+        )
+        return in_turn([filter(None, meshes), others])
+
+    def _singles(self) -> Iterator[OpCase]:
+        later: list[Iterator[OpCase]] = []
+        siblings: list[Chosen] = list(self._selector.bases)
+        for placer in map(self._placer, self._selector.singles()):
+            likely = placer.likely()
+            yield from itertools.islice(likely, _FIRST_PASS)
+            extras = [likely, self._on_another_mesh(placer)]
+            if placer.chosen.sibling_of:
+                warm = placer.after_a_sibling(list(siblings))
+                siblings.append(placer.chosen)
+                yield from itertools.islice(warm, 1)
+                extras += [warm, itertools.islice(placer.written_through(), 2)]
+            if placer.is_first_input_special():
+                extras.append(placer.after_another_op())
+            later.append(in_turn(extras))
+        yield from in_turn(later)
+
+    def _samples(self) -> Iterator[OpCase]:
+        placers = map(self._placer, self._selector.samples[len(self._bases) :])
+        return in_turn(
+            in_turn([p.likely(), self._on_another_mesh(p), p.written_through(), p.with_plain_scalars()])
+            for p in placers
+        )
+
+    def _pairs_of_choices(self) -> Iterator[OpCase]:
+        for placer in map(self._placer, self._selector.pairs()):
+            left = list(placer.likely())
+            for _ in range(min(len(left), _FIRST_PASS)):
+                case = self._pairs.take_best(left, lambda case: (*placer.chosen.choices, case.placements))  # noqa: B023
+                left.remove(case)
+                yield case
+            if self._rng.random() < 0.5:
+                yield from self._on_another_mesh(placer)
+
+    def cases(self) -> Iterator[OpCase]:
+        placements = in_turn(base.every_placement() for base in self._bases)
+        singles = self._singles()
+        streams = [placements, singles, singles, self._settings_of_bases(), placements, singles, self._samples()]
+        return in_turn([*streams, singles, self._pairs_of_choices()])
+
+
+def op_cases(selector: Selector, scope: Scope) -> Iterator[OpCase]:
+    if scope.profile == "pytorch":
+        placers = (_Placer(Chosen(program), selector, scope) for program in selector.as_recorded())
+        return itertools.chain.from_iterable(placer.as_the_peer_does() for placer in placers)
+    return _Planner(selector, scope).cases()

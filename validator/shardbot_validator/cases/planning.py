@@ -1,0 +1,58 @@
+"""Plans are made once, on the build's plain ops, and travel as data: both trees run the very same cases."""
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator
+
+from shardbot_validator.cases.ops.calls import Call
+from shardbot_validator.cases.ops.case import load_op_cases
+from shardbot_validator.cases.ops.placing import op_cases
+from shardbot_validator.cases.ops.selection import Selector
+from shardbot_validator.cases.programs import Case
+from shardbot_validator.cases.subjects import RECIPES
+from shardbot_validator.internals.ops import overload
+from shardbot_validator.results import Cases, Json, Plan
+from shardbot_validator.scope import Device, Scope
+from shardbot_validator.subjects import is_op
+
+
+def load(cases: Cases) -> list[Case]:
+    if is_op(cases.subject):
+        return list(load_op_cases(cases))
+    return [RECIPES[cases.subject].load(case) for case in cases.cases]
+
+
+def store(subject: str, cases: Iterable[Case], device: Device = "cpu") -> Cases:
+    alone = [case.stored() for case in cases]
+    programs = {name: program for one in alone for name, program in one.programs.items()}
+    return Cases(subject=subject, cases=[one.cases[0] for one in alone], programs=programs, device=device)
+
+
+def _distinct(cases: Iterable[Case]) -> Iterator[Case]:
+    seen = set()
+    for case in cases:
+        if case.id not in seen:
+            seen.add(case.id)
+            yield case
+
+
+def _plan(subject: str, count: int, recorded: list[Json], scope: Scope, device: Device, crashing: list[str]) -> Plan:
+    selector = None
+    if is_op(subject):
+        selector = Selector(overload(subject), list(map(Call.from_json, recorded)), scope, device, crashing)
+    stream = _distinct(op_cases(selector, scope)) if selector else RECIPES[subject].cases(scope)
+    cases = list(itertools.islice(stream, count))
+    why_empty = None if cases else selector.why_empty if selector else "no case fits the world size"
+    return Plan(cases=store(subject, cases, device), is_whole=len(cases) < count, why_empty=why_empty)
+
+
+def plan(
+    counts: dict[str, int], recorded: dict[str, list[Json]], scope: Scope, device: Device, crashing: list[str]
+) -> dict[str, Plan]:
+    return {name: _plan(name, count, recorded.get(name, []), scope, device, crashing) for name, count in counts.items()}
+
+
+def mutate(near: Cases, count: int, seed: int) -> Cases:
+    rng, parents = random.Random(seed), load(near)
+    tries = (rng.choice(parents).neighbour(rng) for _ in range(4 * count))
+    return store(near.subject, itertools.islice(_distinct(filter(None, tries)), count))

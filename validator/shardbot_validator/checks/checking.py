@@ -1,0 +1,73 @@
+"""Runs planned cases on one tree."""
+
+import os
+
+from shardbot_validator import coverage
+from shardbot_validator.cases import planning
+from shardbot_validator.cases.programs import Case
+from shardbot_validator.checks.judging import Judgement, judge
+from shardbot_validator.checks.ranks import ranks_for
+from shardbot_validator.checks.trace_budget import affordable
+from shardbot_validator.internals import ops
+from shardbot_validator.internals.dtensor import rule_tables
+from shardbot_validator.results import CaseResult, Cases, Checked
+from shardbot_validator.scope import Scope
+from shardbot_validator.server import say_what_runs
+from shardbot_validator.subjects import is_op
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])
+
+
+def _is_derived(subject: str) -> bool:
+    """Whether DTensor derives the op's rule by tracing its decomposition."""
+    if not is_op(subject) or ops.is_composite(op := ops.overload(subject)):
+        return False
+    return op in ops.decompositions() and not any(op in table for table in rule_tables().values())
+
+
+def _result(name: str, case: Case, judgement: Judgement, watched: list[str]) -> CaseResult:
+    ran = judgement.ran
+    return CaseResult(
+        id=name,
+        status=judgement.status,
+        inputs=ran.labels,
+        outputs=judgement.outputs,
+        compared=judgement.compared,
+        problem=judgement.problem,
+        fingerprint=judgement.fingerprint,
+        needs=judgement.needs,
+        excuse=judgement.excuse,
+        size=case.size,
+        rarity=case.rarity,
+        shows_a_rule=case.shows_a_rule,
+        position=case.position,
+        collectives=ran.collectives,
+        frame=ran.failure.frame if ran.failure else None,
+        watched=[index for index, mark in enumerate(watched) if mark in ran.executed],
+    )
+
+
+def _check(cases: Cases, scope: Scope, watched: list[str], speed_ups: bool, crashing: list[str]) -> Checked:
+    started, results, executed = _cpu_seconds(), [], set[str]()
+    loaded = dict(zip(planning.load(cases), cases.cases, strict=True))
+    with ranks_for(cases, speed_ups=speed_ups, collectives=scope.profile != "pytorch") as ranks:
+        for case in affordable(loaded) if _is_derived(cases.subject) else loaded:
+            stored = loaded[case]
+            say_what_runs(doing := f"{cases.subject} {stored.get('program', stored['id'])}")
+            if doing in crashing:
+                results.append(
+                    CaseResult(id=stored["id"], status="crashes", inputs=case.labels, problem="it crashes the process")
+                )
+                continue
+            judgement = judge(case, ranks)
+            results.append(_result(stored["id"], case, judgement, watched))
+            executed |= judgement.ran.executed
+    seconds = round(_cpu_seconds() - started, 2)
+    return Checked(results=results, executed=coverage.lines_of(executed), seconds=seconds)
+
+
+def check(batch: list[Cases], scope: Scope, watched: list[str], speed_ups: bool, crashing: list[str]) -> list[Checked]:
+    marks = list(map(coverage.mark_of, watched))
+    return [_check(cases, scope, marks, speed_ups, crashing) for cases in batch]

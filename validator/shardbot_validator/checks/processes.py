@@ -1,0 +1,113 @@
+"""Real ranks: forked processes joined by gloo, which answer one request after another."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from types import TracebackType
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from shardbot_validator.server import die_with_parent
+
+_SECONDS = 30
+_SECONDS_TO_COMPILE = 180
+_MOST_SILENCES = 2
+_SECONDS_AFTER_AN_ERROR = 5
+
+
+class RanksFailed(Exception):
+    pass
+
+
+class Silent:
+    """In place of the answer of a rank that died, or never answered."""
+
+
+def _serve(rank: int, size: int, device: str, store: str, parent: Connection, answer: Callable[[Any], Any]) -> None:
+    die_with_parent()
+    try:
+        dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+        if device == "cuda":
+            torch.cuda.set_device(0)  # Or a mesh would look for one GPU per rank.
+        parent.send_bytes(pickle.dumps(None))
+        while True:
+            # Plain pickle, since multiprocessing's own would put each tensor in shared memory.
+            parent.send_bytes(pickle.dumps(answer(pickle.loads(parent.recv_bytes()))))
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+class RankProcesses:
+    """One group serves many requests. It starts anew after an error that may have left a collective half done."""
+
+    def __init__(self, size: int, device: str, answer: Callable[[Any], Any], is_error: Callable[[Any], bool]) -> None:
+        self._size, self._device, self._answer, self._is_error = size, device, answer, is_error
+        self._processes: list[Any] = []
+        self._ranks: list[Connection] = []
+        self._folder = tempfile.TemporaryDirectory()
+        self._starts = self._silences = 0
+
+    def __enter__(self) -> "RankProcesses":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._stop()
+        self._folder.cleanup()
+
+    def _start(self) -> None:
+        context, self._starts = multiprocessing.get_context("fork"), self._starts + 1
+        store = f"{self._folder.name}/{self._starts}"
+        for rank in range(self._size):
+            ours, theirs = context.Pipe()
+            arguments = (rank, self._size, self._device, store, theirs, self._answer)
+            self._processes.append(context.Process(target=_serve, args=arguments))
+            self._processes[-1].start()
+            theirs.close()
+            self._ranks.append(ours)
+        if any(answer is Silent for answer in self._answers(_SECONDS)):
+            self._stop()
+            raise RanksFailed(f"{self._size} real ranks did not start over gloo")
+
+    def _stop(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+        self._processes, self._ranks = [], []
+
+    def _answers(self, seconds: int) -> list[Any]:
+        answers: dict[Connection, Any] = {}
+        deadline = time.monotonic() + seconds
+        while (waiting := [rank for rank in self._ranks if rank not in answers]) and time.monotonic() < deadline:
+            for rank in cast(list[Connection], wait(waiting, deadline - time.monotonic())):
+                try:
+                    answers[rank] = pickle.loads(rank.recv_bytes())
+                except (EOFError, OSError):
+                    answers[rank] = Silent
+                if answers[rank] is Silent or self._is_error(answers[rank]):
+                    deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_AN_ERROR)
+        return [answers.get(rank, Silent) for rank in self._ranks]
+
+    def ask(self, request: object, *, compiles: bool = False) -> list[Any]:
+        """Each rank's answer, or `Silent`."""
+        if self._silences == _MOST_SILENCES:
+            raise RanksFailed("real ranks keep dying or giving no answer")
+        if not self._processes:
+            self._start()
+        for rank in self._ranks:
+            rank.send_bytes(pickle.dumps(request))
+        answers = self._answers(_SECONDS_TO_COMPILE if compiles else _SECONDS)
+        errors = [answer is Silent or self._is_error(answer) for answer in answers]
+        if any(errors) and (not all(errors) or any(answer is Silent for answer in answers)):
+            self._stop()
+        self._silences += all(errors) and all(answer is Silent for answer in answers)
+        return answers
