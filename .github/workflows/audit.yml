@@ -1,5 +1,6 @@
 # Compares the newest nightly of torch with the one before it, over every op that DTensor registers, and fails on a
 # newly incorrect rule. For CUDA, set the repository variables GPU_RUNNER (a label) and NIGHTLY_INDEX (its wheels).
+# It also runs shardbot's self-test and its tests of torch's internals on that nightly, to learn early what has moved.
 name: Nightly audit
 
 on:
@@ -32,3 +33,22 @@ jobs:
         with:
           name: audit
           path: ${{ runner.temp }}/report
+
+  follow:
+    runs-on: ${{ vars.GPU_RUNNER || 'ubuntu-latest' }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Install the nightly
+        env:
+          INDEX: ${{ vars.NIGHTLY_INDEX || 'https://download.pytorch.org/whl/nightly/cpu' }}
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install --pre --index-url "$INDEX" torch
+          .venv/bin/pip install -e '.[dev]'
+      - run: bash .ci/on-torch .venv

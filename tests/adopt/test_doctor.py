@@ -23,7 +23,7 @@ def failures(result):
     return dict(re.findall(r"^FAIL (.*?): (.*\n +fix: .*)", result.output, re.MULTILINE))
 
 
-def test_a_sound_installation_passes_with_a_real_tensor_in_the_sandbox(github):
+def test_a_sound_installation_passes_the_self_test_in_the_sandbox(github):
     require_sandbox()
     result = doctor(github, device="cpu")
     assert result.exit_code == 0, result.output
@@ -32,7 +32,7 @@ def test_a_sound_installation_passes_with_a_real_tensor_in_the_sandbox(github):
         *("settings", "webhook secret", "git", "key", "permissions on example/pytorch"),
         *("git access to example/pytorch", "database", "sandbox", "torch"),
     ]
-    assert "computes on the CPU, inside the sandbox" in result.output
+    assert "passes the self-test on the CPU, inside the sandbox" in result.output
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,12 @@ def test_missing_programs_are_named(github, monkeypatch, tmp_path):
     assert "apt-get install bubblewrap" in found["sandbox"]
 
 
+def test_a_torch_that_fails_the_self_test_is_named(github, monkeypatch, tmp_path):
+    (tmp_path / "expecttest.py").write_text("raise ImportError('a broken installation')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert "a broken installation" in failures(doctor(github, "--worker", sandbox="off", device="cpu"))["torch"]
+
+
 def test_a_worker_is_not_asked_for_a_key_but_is_for_its_gpu(github):
     found = failures(doctor(github, "--worker", private_key="", sandbox="off", device="cuda:99"))
     assert (set(found), github.exchanges) == ({"database", "GPU 99"}, [])
@@ -88,5 +94,5 @@ def test_a_worker_is_not_asked_for_a_key_but_is_for_its_gpu(github):
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not Path("/dev/nvidia0").exists(), reason="needs a GPU")
-def test_a_real_tensor_is_computed_on_the_gpu(github):
+def test_the_self_test_passes_on_the_gpu(github):
     assert re.search("^ok +GPU 0: .*inside the sandbox", doctor(github, device="cuda:0").output, re.MULTILINE)

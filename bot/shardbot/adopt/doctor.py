@@ -1,9 +1,9 @@
 """Tries each thing that the service depends on, the way that the service will use it."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import date
@@ -15,17 +15,14 @@ from shardbot.builds.index import list_wheels
 from shardbot.errors import UsageError
 from shardbot.github.client import Client
 from shardbot.github.connection import AppConnection, GitHubError, Unavailable
+from shardbot.options import Options
+from shardbot.review.self_test import prove_harness
+from shardbot.runner.host import Host
 from shardbot.runner.sandbox import SHARED_PROCESSES, has_own_processes
 from shardbot.service.database import open_database
 from shardbot.settings import Settings
-from shardbot.trees.overlay import Build
 
 STALE_INDEX_DAYS = 14
-_TENSOR = """
-import sys, expecttest, numpy, torch, torch.distributed.tensor
-assert (torch.ones(2, 2, device=sys.argv[1]) @ torch.ones(2, device=sys.argv[1])).sum().item() == 4
-print("torch", torch.__version__, "computes on", torch.cuda.get_device_name() if sys.argv[1] == "cuda" else "the CPU")
-"""
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ def diagnose(settings: Settings, *, coordinator: bool, worker: bool) -> Iterator
         yield (sandbox := _try("sandbox", partial(_sandbox, settings), "see docs/sandbox.md"))
         for gpu in () if sandbox.fix else _devices(settings):
             fix = "install a CUDA build of torch that fits the driver, or set device to cpu"
-            yield _try("torch" if gpu is None else f"GPU {gpu}", partial(_tensor, settings, gpu), fix)
+            yield _try("torch" if gpu is None else f"GPU {gpu}", partial(_self_test, settings, gpu), fix)
 
 
 def _try(subject: str, check: Callable[[], str], usual_fix: str) -> Diagnosis:
@@ -159,16 +156,13 @@ def _devices(settings: Settings) -> list[int | None]:
     return [None] if machine.uses_cpu(kind) else [*machine.gpus()]
 
 
-def _tensor(settings: Settings, gpu: int | None) -> str:
+def _self_test(settings: Settings, gpu: int | None) -> str:
     if gpu is not None and gpu not in machine.gpus():
         fix = "load NVIDIA's driver (in a container, pass --gpus), or set device to cpu"
         raise _Wrong(f"there is no /dev/nvidia{gpu}", fix)
-    build = Build.of(sys.executable)
-    command = [build.python, "-P", "-c", _TENSOR, "cpu" if gpu is None else "cuda"]
-    launch = machine.launcher(settings, gpu, hidden=())
-    with launch(command, env={}, readable=[build.torch, *build.folders]) as process:
-        said, error = (stream.decode(errors="replace").strip() for stream in process.communicate(timeout=600))
-    if process.returncode:
-        found = error.rpartition("\n")[2] or f"exit status {process.returncode}"
-        raise _Wrong(found, "reinstall shardbot with its dependencies") if gpu is None else UsageError(found)
-    return said + (", inside the sandbox" if settings.sandbox else "")
+    options = Options(device="cpu" if gpu is None else "cuda")
+    if problem := prove_harness(options, Host(launcher=machine.launcher(settings, gpu, hidden=()))):
+        fix = "reinstall shardbot with its dependencies, or update it if this torch is newer"
+        raise _Wrong(problem, fix if gpu is None else f"check the driver with nvidia-smi; {fix}")
+    where = ("the CPU" if gpu is None else "it") + (", inside the sandbox" if settings.sandbox else "")
+    return f"torch {importlib.metadata.version('torch')} passes the self-test on {where}"
