@@ -82,7 +82,8 @@ def test_missing_programs_are_named(github, monkeypatch, tmp_path):
 
 
 def test_a_torch_that_fails_the_self_test_is_named(github, monkeypatch, tmp_path):
-    (tmp_path / "expecttest.py").write_text("raise ImportError('a broken installation')")
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("raise ImportError('a broken installation')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert "a broken installation" in failures(doctor(github, "--worker", sandbox="off", device="cpu"))["torch"]
 

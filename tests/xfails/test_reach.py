@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from shardbot.xfails.choice import Reach
+from shardbot_validator.internals import Moved
 from shardbot_validator.internals import xfails as internals
 from shardbot_validator.xfails import loading, reach
 from shardbot_validator.xfails.tasks import GeneratedTest
@@ -20,7 +21,6 @@ def record(monkeypatch):
         monkeypatch.setitem(loading.tests, "test", SimpleNamespace(parameters={"op": opinfo}))
         return reach.record(["test"])
 
-    internals._find.cache_clear()
     return record
 
 
@@ -49,11 +49,11 @@ def test_an_error_of_our_own_is_not_taken_for_the_ops(record, monkeypatch):
 
 def test_a_recorder_that_sees_nothing_is_refused(record, monkeypatch):
     monkeypatch.setattr(internals, "interceptor", lambda: contextlib.nullcontext)
-    with pytest.raises(internals.Moved, match="needs updating"):
+    with pytest.raises(Moved, match="record eager calls"):
         record(torch.cos, (torch.ones(2),))
 
 
 def test_a_private_name_that_moved_is_named(record, monkeypatch):
     monkeypatch.delattr("torch._decomp.decomposition_table")
-    with pytest.raises(internals.Moved, match=r"shardbot needs updating: torch\._decomp\.decomposition_table moved"):
+    with pytest.raises(Moved, match=r"torch\._decomp\.decomposition_table is gone"):
         record(torch.cos, (torch.ones(2),))

@@ -145,6 +145,14 @@ def test_a_file_that_does_not_import_is_not_checked(checkout):
     assert not report.xfails and report.xfail_patch is None
 
 
+def test_a_private_name_that_moved_is_blamed_on_shardbot(checkout):
+    add_test_file(checkout)
+    moved = "del torch.testing._internal.opinfo.core.UnaryUfuncInfo"
+    checkout.edit(TEST_FILE, "RANKS = 2", f"{moved}\nRANKS = 2")
+    because = compare(checkout, xfails_block=True).undecided_because
+    assert "shardbot needs updating: torch.testing._internal.opinfo.core.UnaryUfuncInfo is gone" in because
+
+
 def test_a_class_in_which_every_test_fails_does_not_confirm_its_xfails(checkout):
     add_test_file(checkout)
     checkout.edit(TEST_FILE, "        mesh = ", '        raise OSError("no device")\n        mesh = ')

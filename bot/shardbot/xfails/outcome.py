@@ -1,9 +1,11 @@
 """What the xfail stage adds to a report."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from shardbot.runner.server import TaskFailed
+from shardbot.runner.validator import NEEDS_UPDATING
 from shardbot.trees.overlay import Tree
 from shardbot.xfails.controls import Control
 from shardbot.xfails.lists import MAIN_FILE, Unreadable, files_with_lists
@@ -41,7 +43,8 @@ class XfailOutcome:
             try:
                 check(path, outcome)
             except (Unreadable, TaskFailed) as error:
-                outcome.not_checked.append(f"{path} could not be run: {error}")
+                cause = re.sub("^Moved:", f"{NEEDS_UPDATING}:", str(error))
+                outcome.not_checked.append(f"{path} could not be run: {cause}")
         return outcome
 
     def add_controls(self, controls: Iterable[Control]) -> None:

@@ -2,10 +2,11 @@
 
 import functools
 import inspect
-import pkgutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
+
+from shardbot_validator.internals import private
 
 _DISPATCHER = "torch.distributed.tensor:DTensor._op_dispatcher"
 _PROPAGATOR = "torch.distributed.tensor._sharding_prop:ShardingPropagator"
@@ -17,36 +18,18 @@ _STRATEGY_TABLES = (
 )
 
 
-class Moved(Exception):
-    def __init__(self, name: str) -> None:
-        super().__init__(f"shardbot needs updating: {name} moved")
-
-
-@functools.cache
-def _find(name: str) -> Any:
-    module = name.partition(":")[0]
-    try:
-        return pkgutil.resolve_name(name)
-    except AttributeError as error:
-        raise Moved(name.replace(":", ".")) from error
-    except ModuleNotFoundError as error:
-        if f"{module}.".startswith(f"{error.name}."):
-            raise Moved(module) from error
-        raise  # The module is there, and one of its own imports is broken.
-
-
 def op_db() -> list[Any]:
     """The live list, which test files import."""
-    opinfos: list[Any] = _find("torch.testing._internal.common_methods_invocations:op_db")
+    opinfos: list[Any] = private("torch.testing._internal.common_methods_invocations:op_db")
     return opinfos
 
 
 def is_opinfo(value: object) -> bool:
-    return isinstance(value, _find("torch.testing._internal.opinfo.core:OpInfo"))
+    return isinstance(value, private("torch.testing._internal.opinfo.core:OpInfo"))
 
 
 def is_elementwise(opinfo: object) -> bool:
-    return isinstance(opinfo, _find("torch.testing._internal.opinfo.core:UnaryUfuncInfo"))
+    return isinstance(opinfo, private("torch.testing._internal.opinfo.core:UnaryUfuncInfo"))
 
 
 def bound_parameters(test: Callable[..., Any]) -> Mapping[str, Any]:
@@ -57,25 +40,25 @@ def bound_parameters(test: Callable[..., Any]) -> Mapping[str, Any]:
 
 def ops_with_strategy() -> set[str]:
     """The ops that DTensor does not decompose."""
-    return {str(op) for table in _STRATEGY_TABLES for op in _find(f"{_DISPATCHER}.{table}")}
+    return {str(op) for table in _STRATEGY_TABLES for op in private(f"{_DISPATCHER}.{table}")}
 
 
 def decomposition_finder() -> Callable[[Any], Callable[..., Any] | None]:
     """Gives the function that DTensor would trace for an op without a strategy."""
-    table = _find("torch._decomp:decomposition_table")
-    can_decompose = _find("torch._ops:OpOverload._can_decompose")
+    table = private("torch._decomp:decomposition_table")
+    can_decompose = private("torch._ops:OpOverload._can_decompose")
     return lambda op: table.get(op) or (op.decompose if can_decompose(op) else None)
 
 
 def pytree() -> Any:
-    return _find("torch.utils._pytree:")
+    return private("torch.utils._pytree:")
 
 
 @functools.cache
 def interceptor() -> Callable[[Callable[[Any, Any, Any], Any]], AbstractContextManager[object]]:
     """Makes contexts in which `dispatch(op, args, kwargs)` runs in place of each op."""
 
-    class Interceptor(_find("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
+    class Interceptor(private("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
         def __init__(self, dispatch: Callable[[Any, Any, Any], Any]) -> None:
             super().__init__()
             self._dispatch = dispatch
@@ -88,8 +71,8 @@ def interceptor() -> Callable[[Callable[[Any, Any, Any], Any]], AbstractContextM
 
 def as_compiled(function: Callable[..., Any]) -> list[Callable[..., Any]]:
     """`function` as Dynamo runs it, and as AOTAutograd then does."""
-    python_dispatcher = _find("torch._dispatch.python:enable_python_dispatcher")
-    functionalize = _find("torch._subclasses.functional_tensor:dispatch_functionalize")
+    python_dispatcher = private("torch._dispatch.python:enable_python_dispatcher")
+    functionalize = private("torch._subclasses.functional_tensor:dispatch_functionalize")
 
     def call(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with python_dispatcher():
@@ -100,16 +83,16 @@ def as_compiled(function: Callable[..., Any]) -> list[Callable[..., Any]]:
 
 def stop_timing_guards() -> None:
     """After each compilation Dynamo times its guards, for a log. That is a fifth of a small compiled test."""
-    _find("torch._dynamo.guards:profile_guard_manager")
-    _find("torch._dynamo.guards:").profile_guard_manager = lambda *args, **kwargs: 0.0
+    private("torch._dynamo.guards:profile_guard_manager")
+    private("torch._dynamo.guards:").profile_guard_manager = lambda *args, **kwargs: 0.0
 
 
 def watch_propagation(seen: Callable[[str, bool, bool], None]) -> None:
     """From now on, calls `seen(op, compiling, in_backward)` for each op whose sharding is propagated."""
-    propagate = _find(f"{_PROPAGATOR}.{_PROPAGATE}")
-    schema_type = _find("torch.distributed.tensor._op_schema:OpSchema")
-    tracing_context = _find("torch._guards:TracingContext.try_get")
-    backward_id = _find("torch._C:_current_graph_task_id")
+    propagate = private(f"{_PROPAGATOR}.{_PROPAGATE}")
+    schema_type = private("torch.distributed.tensor._op_schema:OpSchema")
+    tracing_context = private("torch._guards:TracingContext.try_get")
+    backward_id = private("torch._C:_current_graph_task_id")
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
@@ -117,4 +100,4 @@ def watch_propagation(seen: Callable[[str, bool, bool], None]) -> None:
                 seen(str(value.op), tracing_context() is not None, backward_id() >= 0)
         return propagate(*args, **kwargs)
 
-    setattr(_find(_PROPAGATOR), _PROPAGATE, watched)
+    setattr(private(_PROPAGATOR), _PROPAGATE, watched)

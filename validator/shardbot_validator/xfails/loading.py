@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from shardbot_validator.internals import Moved
 from shardbot_validator.internals import xfails as internals
 from shardbot_validator.xfails.tasks import GeneratedTest, Listing, Mark
 
@@ -52,8 +53,8 @@ def load(root: str, path: str) -> Listing:
     _warm_up()
     try:
         with_strategy, warnings = internals.ops_with_strategy(), []
-    except internals.Moved as moved:  # They only narrow the choice of tests.
-        with_strategy, warnings = set(), [f"{moved}, so more tests were chosen than needed."]
+    except Moved as moved:  # They only narrow the choice of tests.
+        with_strategy, warnings = set(), [f"shardbot needs updating: {moved}, so more tests were chosen than needed."]
     return Listing(
         tests={name: _describe(test) for name, test in tests.items()},
         opinfos=sorted(op.full_name for op in internals.op_db()),
@@ -64,7 +65,7 @@ def load(root: str, path: str) -> Listing:
 
 def _warm_up() -> None:
     """Pay once for what `torch.compile` imports on first use: over a second in each test otherwise."""
-    with contextlib.suppress(internals.Moved):  # Only a speed-up.
+    with contextlib.suppress(Moved):  # Only a speed-up.
         internals.stop_timing_guards()
     torch.compile(lambda x: x.sin(), backend="aot_eager", fullgraph=True, dynamic=True)(torch.ones(4))
     torch.compiler.reset()

@@ -13,6 +13,7 @@ from typing import Any, get_args
 
 import torch
 
+from shardbot_validator.internals import Moved
 from shardbot_validator.internals import xfails as internals
 from shardbot_validator.xfails import loading
 from shardbot_validator.xfails.tasks import Index, Mode, OpInfoCalls
@@ -121,6 +122,6 @@ def _prove_recording() -> None:
     calls = recorder.record(torch.sin, [((torch.ones(2, requires_grad=True),), {})])
     for mode, ops in calls.items():
         if ("aten.cos.default" if mode == "backward" else "aten.sin.default") not in ops:
-            raise internals.Moved(f"the way to record {mode} calls")
+            raise Moved(f"the way to record {mode} calls is gone")
     if not any(recorder.decompositions.values()):
-        raise internals.Moved("the way to trace a decomposition")
+        raise Moved("the way to trace a decomposition is gone")

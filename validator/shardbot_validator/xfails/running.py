@@ -5,6 +5,7 @@ import unittest
 from dataclasses import replace
 from typing import Any
 
+from shardbot_validator.internals import Moved
 from shardbot_validator.internals import xfails as internals
 from shardbot_validator.xfails import loading
 from shardbot_validator.xfails.failures import describe_failure
@@ -53,8 +54,8 @@ def run_test(name: str, traced: bool) -> Result:
     if traced:
         try:
             internals.watch_propagation(note)
-        except internals.Moved as moved:  # A trace only narrows the choice of tests.
-            warnings.append(f"{moved}, so more tests were chosen than needed.")
+        except Moved as moved:  # A trace only narrows the choice of tests.
+            warnings.append(f"shardbot needs updating: {moved}, so more tests were chosen than needed.")
     listener = _Listener(expected_to_fail=test.mark == "xfail")
     unittest.TestSuite([test.case(test.method)]).run(listener)
     return replace(listener.result, seconds=time.process_time(), reached=reached, warnings=warnings)
