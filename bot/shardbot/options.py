@@ -8,6 +8,8 @@ from typing import Literal
 class Options:
     ops: tuple[str, ...] = ()
     """Names and globs. In a diff they replace the affected ops."""
+    load: str | None = None
+    """A file or module that registers rules. Among `ops`, it stands for all of those."""
     all_registered: bool = False
     profile: Literal["default", "pytorch"] = "default"
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -10,6 +10,7 @@ from shardbot_validator.coverage import repository_path
 from shardbot_validator.dependencies import Graph
 from shardbot_validator.internals import ops
 from shardbot_validator.internals.dtensor import rule_kinds, singletons
+from shardbot_validator.loading import importing
 from shardbot_validator.results import Registry
 
 
@@ -21,7 +22,8 @@ def describe() -> Registry:
     files = (getattr(module, "__file__", None) for name, module in sys.modules.items() if name.startswith("torch"))
     return Registry(
         torch=torch.__version__,
-        overloads=sorted({*ops.all_overloads(), *names}),
+        overloads=sorted({*ops.all_overloads(), *names, *importing.loaded.ops}),
+        library=importing.loaded,
         decomposed=sorted(str(op) for op in ops.decompositions() if isinstance(op, ops.OpOverload)),
         composite=ops.composite_overloads(),
         views=sorted(str(op) for op in kinds if op.is_view),

@@ -152,6 +152,18 @@ class Rule:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Library:
+    """What the file of `--load` adds to torch."""
+
+    ops: list[str] = field(default_factory=list)
+    """Those that it defines, or gives a rule."""
+    rules: dict[str, SourceLine] = field(default_factory=dict)
+    """Where each rule is that it registers or replaces."""
+    unused: dict[str, str] = field(default_factory=dict)
+    """Why DTensor never asks some of those."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Registry:
     torch: str
     overloads: list[str]
@@ -170,3 +182,4 @@ class Registry:
     """`path:line` of the statements that ran as DTensor was imported."""
     modules: list[str]
     """The files of torch that are loaded."""
+    library: Library = field(default_factory=Library)

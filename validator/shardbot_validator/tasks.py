@@ -33,6 +33,36 @@ class LoadHarness(Task[None]):
 
 
 @dataclass(frozen=True)
+class ImportLibrary(Task[None]):
+    """`file` is where `module` must turn out to be. Source lines are given relative to `start`."""
+
+    handler = "loading.importing:import_library"
+    in_server = True
+    module: str
+    folders: list[str]
+    file: str | None
+    start: str
+
+
+@dataclass(frozen=True)
+class RecordExamples(Task[dict[str, list[list[Json]]]]):
+    """For each of the library's ops, each call that its `examples()` makes, in several small forms."""
+
+    handler = "loading.samples:record_examples"
+    crashing: list[str]
+
+
+@dataclass(frozen=True)
+class PlanOwnCases(Task[Plan]):
+    handler = "loading.planning:plan"
+    op: str
+    examples: list[list[Json]]
+    count: int
+    scope: Scope
+    crashing: list[str]
+
+
+@dataclass(frozen=True)
 class LoadPlanner(Task[None]):
     handler = "startup:load_plain"
     in_server = True

@@ -43,6 +43,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 _SHARED = [
     click.option("--op", "named", multiple=True, metavar="OP,...", help="Op names or globs."),
     click.option("--all-registered", is_flag=True, help="Every overload that has a rule or a decomposition."),
+    click.option(
+        "--load", metavar="FILE", help="A file or module that registers rules. With no op, those are checked."
+    ),
     click.option("--repo", type=click.Path(path_type=Path), help="A PyTorch checkout, laid over the built torch."),
     click.option("--python", default=sys.executable, metavar="EXE", help="The Python whose torch is the build."),
     click.option(
@@ -95,6 +98,7 @@ def _options(given: dict[str, Any], ops: tuple[str, ...]) -> Options:
             place = path if os.path.exists(path) else path.parent  # noqa: PTH110
             if not (os.access(place, os.W_OK) and (place == path or place.is_dir())):
                 raise UsageError(f"--{name}: cannot write {path}")
+    ops = ops or ((given["load"],) if given.get("load") else ())
     return Options(ops=ops, **{option.name: given[option.name] for option in fields(Options) if option.name in given})
 
 

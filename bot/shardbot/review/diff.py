@@ -11,6 +11,7 @@ from shardbot.review.checking import Checker
 from shardbot.review.edits import Edits
 from shardbot.review.impact import Impact
 from shardbot.review.investigation import NewFaults
+from shardbot.review.library import OwnPlanner
 from shardbot.review.pair import Pair, pair_of_builds, pair_of_commits
 from shardbot.review.plans import Planner
 from shardbot.review.reporting import Draft, in_groups
@@ -39,6 +40,7 @@ class _Diff:
         self._gpu = gpu_to_use(options, pair.head)
         scope, asked = scope_of(options), impact.named.opinfos
         planner = Planner(catalogs=pair.catalogs, scope=scope, host=host, asked=asked, on_gpu=pair.head)
+        planner = replace(planner, own=OwnPlanner(pair.head, pair.head_registry.library, scope, host))
         self._checker = Checker(
             head=pair.head, base=pair.base, planner=planner, has_gpu=bool(self._gpu), reach=impact.reach
         )

@@ -67,7 +67,11 @@ class Vocabulary:
         known = {*self.opinfos, *short, *self.registered, *map(packet, self.registered)}
         known |= {*OPERATIONS, *(own.removeprefix("dtensor.") for own in OPERATIONS)}
         near = difflib.get_close_matches(name, sorted(known), n=3, cutoff=0.7)
-        raise UsageError(f"unknown op {typed!r}" + (f"; did you mean {' or '.join(near)}?" if near else ""))
+        hint = f"; did you mean {' or '.join(near)}?" if near else ""
+        namespaces = {"torch", "nn", "dtensor", *(own.partition(".")[0] for own in known if "." in own)}
+        if "." in name and name.partition(".")[0] not in namespaces:
+            hint += " If it is a library's op, pass --load with the file that defines it."
+        raise UsageError(f"unknown op {typed!r}" + (hint if near or not hint else f".{hint}"))
 
     def select(self, typed: Iterable[str]) -> Selection:
         """Raises UsageError for a name that is unknown or ambiguous."""

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shardbot.review.catalog import Catalog
+from shardbot.review.library import OwnPlanner
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.server import TaskFailed, parse, surviving_crashes
@@ -28,6 +29,7 @@ class Planner:
     """The OpInfos that were named."""
     on_gpu: Validator | None = None
     """Plans the ops that run nowhere else."""
+    own: OwnPlanner | None = None
 
     def _key(self, subject: str, device: Device) -> object:
         asked = sorted(self.asked) if self.scope.profile == "pytorch" else ()
@@ -43,6 +45,10 @@ class Planner:
 
     def plan(self, counts: Mapping[str, int], device: Device = "cpu") -> dict[str, Plan | TaskFailed]:
         """At least the first `counts[subject]` cases of each subject, or all that it has."""
+        own = self.own.plan(counts) if self.own and device == "cpu" else {}
+        return own | self._from_samples({subject: counts[subject] for subject in counts if subject not in own}, device)
+
+    def _from_samples(self, counts: Mapping[str, int], device: Device) -> dict[str, Plan | TaskFailed]:
         cache = Cache(self.host.cache, PLANNING_CODE)
         stored = {subject: cache.get(self._key(subject, device)) for subject in counts}
         cached = {subject: parse(Plan, plan) for subject, plan in stored.items() if plan}

@@ -69,6 +69,9 @@ class Draft:
         ]
         for target in (target for target in targets if target.subject.name in shown):
             name = target.subject.name
+            if why := subjects.unused.get(name):
+                self.notes.append(f"DTensor never uses the loaded rule of {name}: {why}.")
+                self.undecided_because = self.undecided_because or self.notes[-1].rstrip(".")
             self.add_subject(
                 target, shown[name], (f for f in faults if f.op == name), has_rule=name in subjects.registered
             )

@@ -1,10 +1,12 @@
 """The subjects that a review can check, and how much each is worth checking."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardbot.errors import UsageError
 from shardbot.options import Options
 from shardbot.review.catalog import Catalog
+from shardbot.review.library import own_ops
 from shardbot.review.names import Selection, Vocabulary
 from shardbot.runner.validator import Validator
 from shardbot_validator.names import family
@@ -46,6 +48,7 @@ class Subjects:
         self.registered = {op for registry in registries for op, rule in registry.rules.items() if rule.kind}
         self._pointwise = {family(op) for registry in registries for op in registry.pointwise if not is_variant(op)}
         self._tagged = {op for registry in registries for op in registry.pointwise}
+        self.unused = registries[-1].library.unused
         self._composite = set(registries[-1].composite)
         self._need_cuda = {op for registry in registries for op in registry.need_cuda}
 
@@ -63,6 +66,8 @@ class Subjects:
     def __getitem__(self, name: str) -> Subject:
         if name in OPERATIONS:
             return Subject(name, OPERATIONS[name], rule_name=name)
+        if own := self._registries[-1].library.rules.get(name):
+            return Subject(name, self._workload(name), own, f"{own.path}:{own.line}")
         for registry in reversed(self._registries):
             if (rule := registry.rules.get(name)) and rule.function is not None:
                 function = registry.definitions[rule.function]
@@ -89,13 +94,25 @@ class Subjects:
         return ops if self._profile == "pytorch" else ops | OPERATIONS.keys()
 
     def named(self, options: Options, catalog: Catalog) -> Selection:
+        if not options.load:
+            return self._in_torch(options.ops, options, catalog)
+        typed = [
+            name.strip() for names in options.ops for name in ([names] if names == options.load else names.split(","))
+        ]
+        own = {name: own_ops(name, options.load, self._registries[-1].library) for name in typed if name}
+        others = [name for name, ops in own.items() if not ops]
+        selection = self._in_torch(others, options, catalog) if others else Selection()
+        selection.ops |= {op: name for ops in own.values() for op, name in ops.items()}
+        return selection
+
+    def _in_torch(self, names: Iterable[str], options: Options, catalog: Catalog) -> Selection:
         return Vocabulary(
             opinfos=catalog.opinfos,
             overloads=self._registries[-1].overloads,
             registered=sorted(self.registered),
             named_by=catalog.ops_named_by,
             with_variants=options.profile == "default",
-        ).select(options.ops)
+        ).select(names)
 
 
 def scope_of(options: Options) -> Scope:

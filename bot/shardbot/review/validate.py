@@ -6,6 +6,7 @@ from dataclasses import replace
 from shardbot.options import Options
 from shardbot.review.catalog import Catalog, open_catalog
 from shardbot.review.checking import Checker
+from shardbot.review.library import OwnPlanner
 from shardbot.review.names import Selection
 from shardbot.review.plans import Planner
 from shardbot.review.reporting import Draft, in_groups
@@ -28,7 +29,7 @@ _TREE = "the tree"
 
 
 def _validate(validator: Validator, catalog: Catalog, draft: Draft, options: Options, host: Host) -> Report:
-    _ = catalog.opinfos  # Loads while the tree is imported.
+    _ = options.load or catalog.opinfos  # Loads while the tree is imported.
     registry = validator.run(DescribeRegistry())
     subjects, gpu = Subjects(options, registry), gpu_to_use(options, validator)
     named = subjects.named(options, catalog) if options.ops else Selection()
@@ -39,6 +40,7 @@ def _validate(validator: Validator, catalog: Catalog, draft: Draft, options: Opt
         [Target(subject=subjects[n], required_by=named.ops.get(n, "every op")) for n in names], options.part
     )
     planner = Planner(catalogs=[catalog], scope=scope_of(options), host=host, asked=named.opinfos, on_gpu=validator)
+    planner = replace(planner, own=OwnPlanner(validator, registry.library, planner.scope, host))
     checker = Checker(head=validator, planner=planner, has_gpu=bool(gpu))
     for group in in_groups(targets):
         checker.run(whole(group))

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from shardbot.options import Options
 from shardbot.runner.host import Host
+from shardbot.runner.library import importing
 from shardbot.runner.server import Server, ServerEnded, TaskFailed, start_server
 from shardbot.trees.overlay import Tree
 from shardbot_validator.scope import Device
@@ -43,6 +44,7 @@ class Validator:
     ) -> None:
         self.name, self.tree = name, tree
         self.speed_ups = True
+        self._library = importing(options.load) if options.load else None
         self._options, self._host, self._slots, self._with_coverage = options, host, slots, with_coverage
         self.stack = contextlib.ExitStack()
         self._starting = threading.Lock()
@@ -63,6 +65,12 @@ class Validator:
             raise NeedsUpdating(
                 f"{NEEDS_UPDATING}: on {self.name}, {str(failure).removeprefix('Moved: ')}"
             ) from failure
+        try:
+            if self._library:
+                server.run(self._library, cpu_seconds=_IMPORT_SECONDS)
+        except TaskFailed as failure:
+            why = str(failure).removeprefix("LibraryError: ")
+            raise DoesNotImport(f"{self._options.load} does not import on {self.name}: {why}") from failure
         return server
 
     def start(self, device: Device = "cpu") -> Future[Server]:

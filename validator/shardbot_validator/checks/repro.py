@@ -9,6 +9,7 @@ from shardbot_validator.cases.layouts import LAYOUTS
 from shardbot_validator.cases.ops.calls import literal
 from shardbot_validator.cases.programs import IMPORTS, Case, names_in
 from shardbot_validator.checks import comparison
+from shardbot_validator.internals import library
 from shardbot_validator.placement import PLAIN, as_source
 from shardbot_validator.results import Symptom
 
@@ -151,6 +152,9 @@ def _imports(code: str) -> str:
     for name in sorted(names_in(code) & IMPORTS.keys()):
         by_module.setdefault(IMPORTS[name], []).append(name)
     lines = [f"from {module} import {', '.join(names)}" for module, names in sorted(by_module.items())]
+    for module in library.imported:
+        is_plain = module.replace(".", "_").isidentifier()
+        lines.append(f"\n{f'import {module}' if is_plain else f'__import__({module!r})'}  # Must be on PYTHONPATH.")
     standard = [line for line in lines if line.startswith("from math")]
     aten = "\naten = torch.ops.aten" if "aten" in names_in(code) else ""
     return "\n".join([*standard, "\nimport torch\nimport torch.distributed as dist", *lines[len(standard) :], aten])
