@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardbot.render.changes import blocks_of
-from shardbot.render.rules import arrow, generalise, in_general, parse
+from shardbot.render.changes import blocks_of, within
+from shardbot.render.rules import arrow, correct_rules, generalise, in_general, parse
 from shardbot_validator.report.rules import Cell, Collective
-from tests.render.reports import GATHER, REDUCE, change, op, report
+from tests.render.reports import GATHER, REDUCE, change, finding, op, report
 
 SHARDED = ["S(0) -> S(0)", "S(1) -> S(1)"]
 
@@ -72,9 +72,40 @@ def test_a_loss_on_two_mesh_dims_is_left_out_only_if_a_loss_on_one_explains_it()
     assert len(lines(change("gained"), on_two)) == 2
 
 
+def test_a_rule_that_blocks_is_not_also_called_gained():
+    assert not blocks_of(report(finding(), rule_changes=[change("gained", finding().rule, finding().op)]))
+
+
+def test_a_rule_that_is_wrong_on_one_mesh_dim_is_not_listed_as_correct_on_two():
+    rules = ["[R, S(0)] -> [R, S(0)]", "[SS(0,2), S(0)] -> [SS(0,2), S(0)]"]
+    assert correct_rules(op(correct_rules=rules)) == ["[SS(0,2), S(0)] → [SS(0,2), S(0)]"]
+
+
 def test_a_change_of_size_alone_shows_both_sizes():
     larger = change("communication", before=[GATHER], after=[Collective(kind="all-gather", elements=16)])
     assert lines(larger)[0][1] == "an all-gather of 16 elements, in place of an all-gather of 4 elements"
+
+
+def test_only_the_collectives_that_differ_are_named():
+    assert (
+        lines(change("communication", before=[GATHER], after=[GATHER, REDUCE]))[0][1]
+        == "now also needs an all-reduce of 1 element"
+    )
+    assert (
+        lines(change("communication", before=[GATHER, GATHER], after=[GATHER]))[0][1]
+        == "no longer needs an all-gather of 4 elements"
+    )
+
+
+def test_a_shortened_block_keeps_its_plainest_losses_before_changes_of_communication():
+    lost = [change("lost", rule) for rule in ("R, S(0) -> S(0)", "S(0), R -> S(0)", "S(0), S(0) -> S(0)")]
+    [block] = within(blocks_of(report(rule_changes=[*lost, change("communication")])), 3)
+    assert [line.rule for line in block.lines] == ["S(0), S(0) → S(0)", "R, S(0) → S(0)"]
+
+
+def test_an_error_is_cut_to_its_first_sentence_without_the_ops_name():
+    raises = change("raises", error="RuntimeError: aten.cat.default: no strategy. Try another.")
+    assert lines(raises)[0][1] == "now raises RuntimeError: no strategy"
 
 
 def test_ops_that_differ_only_in_sizes_share_a_line_without_sizes():

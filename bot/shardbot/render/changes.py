@@ -46,21 +46,30 @@ def _collectives(collectives: Sequence[Collective], *, sizes: bool) -> str:
         named = plural(count, kind) if count > 1 else f"{'an' if kind.startswith('a') else 'a'} {kind}"
         elements = sum(collective.elements for collective in collectives if collective.kind == kind)
         phrases.append(f"{named} of {plural(elements, 'element')}" if sizes else named)
-    return " and ".join(phrases) or "no collective"
+    return " and ".join(phrases)
+
+
+def _gist(change: RuleChange) -> str:
+    """The first sentence of its error, without the op's name."""
+    return one_line(change.error.replace(f"{change.op}: ", "").partition(". ")[0].removesuffix("."), 120)
 
 
 def effect(change: RuleChange, *, exactly: bool = True) -> str:
     """What follows the rule in a line. Sizes are those of the smallest case."""
-    before, after = (_collectives(side, sizes=exactly) for side in (change.before, change.after))
     if change.change == "raises":
-        return f"now raises {one_line(change.error, 160)}".rstrip() if exactly else "now raises"
+        return f"now raises {_gist(change)}".rstrip() if exactly else "now raises"
     if change.change == "gained":
         return "raised before" if change.error else ""
     if change.change == "lost":
         return f"now needs {_collectives(change.after, sizes=False)}" if change.after else "now communicates"
+    was, now = Counter(change.before), Counter(change.after)
+    dropped, added = list((was - now).elements()), list((now - was).elements())
+    before, after = _collectives(dropped, sizes=exactly), _collectives(added, sizes=exactly)
+    if not (dropped and added):
+        return f"now also needs {after}" if added else f"no longer needs {before}" if dropped else "in another order"
     if before == after:
-        growth = sum(c.elements for c in change.after) - sum(c.elements for c in change.before)
-        return f"{after} of {'more' if growth > 0 else 'fewer'} elements" if growth else f"{after}, done otherwise"
+        growth = sum(collective.elements for collective in added) - sum(collective.elements for collective in dropped)
+        return f"{after} of {'more' if growth > 0 else 'fewer' if growth < 0 else 'as many'} elements"
     return f"{after}, in place of {before}"
 
 
@@ -94,16 +103,18 @@ def _lines(changes: list[RuleChange], op: OpResult | None) -> list[Line]:
         if not _follows_from_one_dim(change, kinds):
             how = effect(change, exactly=False) if change.change == "communication" else ""
             groups[list(SIGNS).index(change.change), how][parse(change.rule)] = change
-    return [
+    lines = [
         _line(general, [group[rule] for rule in general.covers])
         for _, group in sorted(groups.items())
         for general in generalise({rule: change.positions for rule, change in group.items()}, op)
     ]
+    return sorted(lines, key=lambda line: "[" in line.rule)
 
 
-def _urgency(block: Block) -> tuple[bool, int, int, str]:
-    kind = min(list(SIGNS).index(line.kind) for line in block.lines)
-    return not any(line.blocking for line in block.lines), kind, -len(block.ops), block.ops[0]
+def _urgency(block: Block) -> tuple[bool, int, int, int]:
+    """Among losses, an op goes before its `out=` and in-place variants."""
+    sign = min("-!+".index(SIGNS[line.kind]) for line in block.lines)
+    return not any(line.blocking for line in block.lines), sign, -len(block.ops), len(short_name(block.ops[0]))
 
 
 def height(blocks: Iterable[Block]) -> int:
@@ -140,12 +151,12 @@ def blocks_of(report: Report) -> list[Block]:
 
 
 def _first_lines(block: Block, count: int) -> Block:
-    """Takes from each kind in turn, so that many losses do not hide that something is gained."""
+    """Takes losses and gains in turn, so that neither hides the other, and then changes of communication."""
     seen: Counter[RuleChangeKind] = Counter()
     turns = {}
     for line in block.lines:
         seen[line.kind] += 1
-        turns[line] = seen[line.kind]
+        turns[line] = line.kind == "communication", seen[line.kind]
     kept = set(sorted(block.lines, key=turns.__getitem__)[:count])
     return Block(block.ops, [line for line in block.lines if line in kept], len(block.lines) - len(kept))
 

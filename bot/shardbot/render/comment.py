@@ -13,7 +13,7 @@ from shardbot.render.context import NO_CONTEXT, CommentContext
 from shardbot.render.example import contrast, picture_of
 from shardbot.render.headline import besides, icon, kept_rules, long_reason, needs_xfail_edits, sentence
 from shardbot.render.quoting import MARKDOWN, PLAIN
-from shardbot.render.rules import in_general
+from shardbot.render.rules import correct_rules
 from shardbot.render.xfails import xfail_markdown
 from shardbot_validator.report import Report
 
@@ -51,8 +51,8 @@ _LAYOUTS = (
     _Room(rows=0),
     _Room(unfolds_xfails=False),
     _Room(rows=0, unfolds_xfails=False),
-    *(replace(_TIGHT, causes=3, rule_lines=lines) for lines in (18, 15, 12, 9)),
-    *(replace(_TIGHT, causes=1, rule_lines=lines) for lines in (12, 9, 6, 3)),
+    *(replace(_TIGHT, causes=3, rule_lines=lines) for lines in (18, 15, 12, 10, 8)),
+    *(replace(_TIGHT, causes=1, rule_lines=lines) for lines in (10, 8, 6, 3)),
     replace(_TIGHT, causes=1, rule_lines=3, examples=0),
 )
 _CUTS: tuple[dict[str, Any], ...] = (
@@ -145,8 +145,8 @@ def _correct_rules(report: Report) -> list[str]:
     """The lines of a listing, in which ops with the same rules stand together."""
     ops = defaultdict(list)
     for op in report.ops:
-        if op.correct_rules:
-            ops[tuple(in_general(op.correct_rules, op))].append(op.op)
+        if own_rules := correct_rules(op):
+            ops[tuple(own_rules)].append(op.op)
     lines = (line for rules, own in ops.items() for line in (PLAIN.ops(own, 4), *(f"  {rule}" for rule in rules)))
     return [text.printable(line[:_LINE_CHARACTERS].replace("\n", " ")) for line in lines]
 

@@ -59,7 +59,9 @@ def checked(report: Report, quote: Quoting) -> str:
     if (total := effort.changed_lines) <= 0:
         return what
     reached = max(total - len(report.unreached_lines), 0)
-    share = f"{reached:,} of the " if reached < total else "all " if total > 1 else "the "
+    if reached == total == 1:
+        return f"the changed line, by {what}"
+    share = f"{reached:,} of the " if reached < total else "all "
     return f"{share}{plural(total, 'changed line')}, by {what}"
 
 

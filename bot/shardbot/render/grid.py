@@ -5,7 +5,7 @@ from typing import Any
 
 from shardbot.render import changes, summary, text
 from shardbot.render.example import contrast
-from shardbot.render.rules import arrow, in_general, parse, written
+from shardbot.render.rules import arrow, correct_rules, parse, written
 from shardbot_validator.report.rules import Cell, Finding, OpResult, RuleChange
 
 
@@ -58,7 +58,7 @@ def drawer(op: OpResult, findings: list[tuple[Finding, str]], changed: list[Rule
     """`findings` come with the addresses of their causes."""
     facts = [
         op.not_checked and f"Not checked: {op.not_checked}",
-        op.why and f"Chosen because {op.why}",
+        op.why and f"Why it was chosen: {op.why}",
         op.source and f"Rule at {summary.place(op.source)}",
         op.cases and text.plural(op.cases, "case"),
     ]
@@ -69,7 +69,7 @@ def drawer(op: OpResult, findings: list[tuple[Finding, str]], changed: list[Rule
             [f"{summary.TITLES[summary.section_of(finding)]}: {arrow(finding.rule)}", address]
             for address, finding in reversed(links.items())
         ],
-        "rules": in_general(op.correct_rules, op),
+        "rules": correct_rules(op),
         "cells": _cells(op, findings, changed),
     }
     return {name: _printable(part) for name, part in parts.items()}

@@ -168,8 +168,10 @@ def _merge_reductions(rules: Iterable[GeneralRule]) -> list[GeneralRule]:
     return merged
 
 
-def _shards_first(rule: GeneralRule) -> tuple[int, bool, bool, str]:
-    return rule.covers[0].mesh_dims, "SS(" in rule.text, "P(" in rule.text.partition("→")[0], rule.text
+def _plainest_first(rule: GeneralRule) -> tuple[int, bool, bool, int, str]:
+    """Shards come before partials, and `S(0), S(0)` before `R, S(0)`."""
+    first = rule.covers[0]
+    return first.mesh_dims, "SS(" in rule.text, "P(" in _written(first.inputs), len(set(first.inputs)), rule.text
 
 
 def generalise(rules: Mapping[Rule, Collection[Position]], op: OpResult | None = None) -> list[GeneralRule]:
@@ -183,8 +185,18 @@ def generalise(rules: Mapping[Rule, Collection[Position]], op: OpResult | None =
         _merge_dims(pattern, group, frozenset(position for rule in group for position in rules[rule]), tried)
         for pattern, group in by_pattern.items()
     )
-    return sorted(_merge_reductions(merged), key=_shards_first)
+    return sorted(_merge_reductions(merged), key=_plainest_first)
 
 
 def in_general(rules: Iterable[str], op: OpResult | None = None) -> list[str]:
     return list(map(str, generalise(dict.fromkeys(map(parse, rules), ()), op)))
+
+
+def correct_rules(op: OpResult) -> list[str]:
+    """Those for several mesh dims only where no case on one dim tells: a few cases of such a mesh prove less."""
+    tried = {tuple((placement,) for placement in cell.inputs) for cell in op.grid}
+
+    def adds_nothing(rule: Rule) -> bool:
+        return rule.mesh_dims > 1 and all(part.is_replicated or part.inputs in tried for part in rule.on_each_mesh_dim)
+
+    return in_general((rule for rule in op.correct_rules if not adds_nothing(parse(rule))), op)

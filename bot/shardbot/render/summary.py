@@ -82,13 +82,16 @@ def shown_findings(report: Report) -> list[Finding]:
 
 
 def shown_changes(report: Report) -> list[RuleChange]:
-    """Without those that a guard's finding tells better, with its expression and its line."""
+    """Without what a finding tells better: a guard, with its line, and a gained rule that other cases show wrong."""
     guarded = {(finding.op, parse(finding.rule).left_side) for finding in report.findings if is_guard(finding)}
-    return [
-        change
-        for change in report.rule_changes
-        if change.change != "raises" or change.blocking or (change.op, parse(change.rule).left_side) not in guarded
-    ]
+    wrong = {(finding.op, finding.rule) for finding in report.findings if finding.blocking}
+
+    def is_told(change: RuleChange) -> bool:
+        if change.change == "gained":
+            return (change.op, change.rule) in wrong
+        return change.change == "raises" and (change.op, parse(change.rule).left_side) in guarded
+
+    return [change for change in report.rule_changes if change.blocking or not is_told(change)]
 
 
 def causes_by_section(findings: Iterable[Finding], *, in_order: bool = False) -> dict[Section, list[Cause]]:

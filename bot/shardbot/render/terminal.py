@@ -13,7 +13,7 @@ from shardbot.render.context import NO_CONTEXT
 from shardbot.render.example import Picture, contrast, picture_of
 from shardbot.render.headline import besides, kept_rules, long_reason, sentence
 from shardbot.render.quoting import PLAIN
-from shardbot.render.rules import arrow, in_general
+from shardbot.render.rules import arrow, correct_rules
 from shardbot.render.text import one_line, plural, printable
 from shardbot.render.xfails import xfail_renderables
 from shardbot_validator.report import Report
@@ -52,7 +52,7 @@ def _correct_rules(report: Report) -> Iterator[Text]:
         yield _line("Correct rules", "bold green")
         for op in ops:
             yield _line(op.op, "green", 2)
-            yield from (_line(rule, indent=4) for rule in in_general(op.correct_rules, op))
+            yield from (_line(rule, indent=4) for rule in correct_rules(op))
         yield Text()
 
 

@@ -109,7 +109,7 @@ function drawer(op, { facts, links, rules, cells: packed }) {
   const ruleList = element("div", { className: "rules" }, rules.map((rule) => element("code", {}, rule)));
   const content = [
     element("p", { className: "facts" }, facts.join(" · ")),
-    ...links.map(link),
+    element("div", { className: "links" }, links.map(link)),
     ...Object.entries(apart).flatMap(([title, own]) => (own.length ? foldedUnless(true, title, list(op, own)) : [])),
     ...(rules.length ? [foldedUnless(true, "Correct rules", ruleList)] : []),
     ...[...groups].map(([title, own], index) => foldedUnless(index < 3 && meshDims(own[0]) < 2, title, grid(op, own))),
