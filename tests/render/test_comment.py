@@ -102,6 +102,23 @@ def test_many_losses_do_not_hide_a_gain():
     assert len(comment.splitlines()) <= 30
 
 
+def test_an_op_that_had_no_rule_says_so_once():
+    rules = ["R, R -> R", "S(0), S(0) -> S(0)", "S(0), R -> S(0)", "P(sum), R -> P(sum)"]
+    comment = render_comment(report(rule_changes=[change("gained", rule, error="no strategy") for rule in rules]))
+    assert (
+        "  cat   (each raised before)\n+   S(0), S(0) → S(0)\n+   S(0), R → S(0)\n+   P(sum), R → P(sum)\n```"
+        in comment
+    )
+
+
+def test_a_large_example_is_unfolded_only_if_it_blocks():
+    large = replace(EXAMPLE, inputs=[replace(EXAMPLE.inputs[0], value=str([1.5] * 30))])
+    assert "| Whole |" in in_the_open(render_comment(report(finding(example=large))))
+    special = render_comment(report(finding(example=large, blocking=False, needs="ties")))
+    assert "| Whole |" in special
+    assert "| Whole |" not in in_the_open(special)
+
+
 def test_a_migration_is_said_to_keep_every_rule_only_if_it_does():
     kept = moved("aten.cat.default", LINEAR, LINEAR)
     assert "This PR keeps every rule of `cat`." in render_comment(report(ops=[kept]))

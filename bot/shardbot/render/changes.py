@@ -98,9 +98,11 @@ def _lines(changes: list[RuleChange], op: OpResult | None) -> list[Line]:
     kinds: dict[Rule, set[RuleChangeKind]] = defaultdict(set)
     for change in changes:
         kinds[parse(change.rule).left_side].add(change.change)
+    gains_more = any(change.change == "gained" and not parse(change.rule).is_replicated for change in changes)
     groups: dict[tuple[int, str], dict[Rule, RuleChange]] = defaultdict(dict)
     for change in changes:
-        if not _follows_from_one_dim(change, kinds):
+        goes_without_saying = change.change == "gained" and parse(change.rule).is_replicated and gains_more
+        if not goes_without_saying and not _follows_from_one_dim(change, kinds):
             how = effect(change, exactly=False) if change.change == "communication" else ""
             groups[list(SIGNS).index(change.change), how][parse(change.rule)] = change
     lines = [

@@ -154,12 +154,15 @@ def _correct_rules(report: Report) -> list[str]:
 def _as_diff(blocks: list[changes.Block], most_ops: int) -> str:
     lines = []
     for block in blocks:
-        more = f"   ({text.plural(block.left_out, 'more change')})" if block.left_out else ""
-        lines.append(f"  {PLAIN.ops(block.ops, most_ops)}{more}")
+        effects = {line.exactly for line in block.lines}
+        shared = effects.pop() if len(effects) == 1 and block.lines[2:] and not block.left_out else ""
+        aside = f"and {text.plural(block.left_out, 'more change')}" if block.left_out else shared and f"each {shared}"
+        name = PLAIN.ops(block.ops, most_ops)
+        lines.append(f"  {name}   ({text.one_line(aside, _LINE_CHARACTERS)})" if aside else f"  {name}")
         rules = [text.one_line(line.rule, _LINE_CHARACTERS) for line in block.lines]
         width = min(max(map(len, rules)), _ALIGNED_CHARACTERS)
         for line, rule in zip(block.lines, rules, strict=True):
-            remark = text.one_line(line.remark, _LINE_CHARACTERS)
+            remark = text.one_line(line.condition if shared else line.remark, _LINE_CHARACTERS)
             lines.append(f"{changes.SIGNS[line.kind]}   {rule:{width}}   {remark}".rstrip())
     return text.fenced("\n".join(lines), "diff")
 

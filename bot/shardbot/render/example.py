@@ -11,6 +11,7 @@ from shardbot.render.text import one_line
 from shardbot_validator.report.rules import Counterexample, Finding
 
 _MOST_RANKS = 64
+_GLANCE_CHARACTERS = 60
 _REDUCTIONS = {"sum": "added", "avg": "averaged", "max": "reduced by max", "min": "reduced by min"}
 
 
@@ -25,6 +26,10 @@ class Picture:
     """Empty if the rule does not tell."""
     joining: str
     """How the whole result is made from the ranks' pieces, if that is known."""
+
+    @property
+    def is_read_at_a_glance(self) -> bool:
+        return all(len(operand.value) <= _GLANCE_CHARACTERS for operand in self.example.inputs)
 
 
 def _wrong_output(finding: Finding) -> tuple[str, ...]:
