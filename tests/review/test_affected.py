@@ -1,6 +1,7 @@
 import pytest
 
 from shardbot.options import Options
+from shardbot.review.impact import Impact
 from shardbot.review.pair import pair_of_commits
 from shardbot.runner.host import Host
 from shardbot.trees.changes import read_change
@@ -19,19 +20,15 @@ def insert_statement(checkout, path, function):
 
 
 @pytest.fixture(scope="module")
-def plan(tmp_path_factory):
+def targets(tmp_path_factory):
     checkout = Checkout(tmp_path_factory.mktemp("pytorch"))
     insert_statement(checkout, OPS + "utils.py", "shift_shard_dims_after_insert")
     insert_statement(checkout, "torch/distributed/tensor/_tp_conv.py", "convolution_handler")
-    insert_statement(checkout, "torch/distributed/tensor/_dispatch.py", "redistribute_local_args")
-    checkout.edit(
-        OPS + "_pointwise_ops.py",
-        "    aten.hardshrink.default,\n",
-        "    aten.hardshrink.default,\n    aten.sigmoid_backward.default,\n    aten.glu.default,\n",
-    )
+    hardshrink = "    aten.hardshrink.default,\n"
+    checkout.edit(OPS + "_pointwise_ops.py", hardshrink, f"{hardshrink}    aten.glu.default,\n")
     checkout.edit(OPS + "_math_ops.py", 'aten.amax.default: "max"', 'aten.amax.default: "min"')
     with pair_of_commits(read_change(checkout.root, "HEAD", None), Options(), Host()) as pair:
-        return pair.plan(Options())
+        return {target.subject.name: target for target in Impact(pair, Options(), Host()).targets}
 
 
 @pytest.mark.parametrize(
@@ -42,16 +39,14 @@ def plan(tmp_path_factory):
         ("aten.glu.default", "its rule is new"),
     ],
 )
-def test_an_op_is_affected_through_a_helper_a_handler_or_a_registration(plan, op, why):
-    assert plan.affected.ops[op] == why
+def test_an_op_is_affected_through_a_helper_a_handler_or_a_registration(targets, op, why):
+    assert targets[op].why == why
 
 
-def test_a_table_entry_affects_its_op_and_the_decompositions_that_reach_it(plan):
-    assert "aten.amax.default" in plan.affected.own
-    assert plan.affected.ops["aten.aminmax.default"] == "its decomposition reaches aten.amax.default"
+def test_a_table_entry_affects_its_op_and_the_decompositions_that_reach_it(targets):
+    assert targets["aten.amax.default"].required_by == "aten.amax"
+    assert targets["aten.aminmax.default"].why == "its decomposition reaches aten.amax.default"
 
 
-def test_a_change_to_the_core_leaves_every_other_op_to_the_line_map(plan):
-    assert "aten.sin.default" not in plan.affected.ops
-    assert "aten.sin.default" in plan.maybe
-    assert [entry.path for entry in plan.affected.core_entries] == ["torch/distributed/tensor/_dispatch.py"]
+def test_no_other_op_is_affected(targets):
+    assert not {"aten.sin.default", "aten.amin.default", "dtensor.compile"} & targets.keys()

@@ -23,10 +23,12 @@ def diff(checkout, *arguments, base="HEAD"):
 def test_a_wrong_rule_in_the_working_tree_blocks_with_a_repro_that_fails_only_there(checkout):
     installed = (TORCH.parent / MATH_OPS).read_bytes()
     checkout.edit(MATH_OPS, RIGHT_AMIN, WRONG_AMIN)
-    ran = diff(checkout)
+    ran = diff(checkout, "--budget", "8")
     assert (ran.status, ran.report["verdict"]) == (1, "fail")
     blocking = ran.findings(blocking=True, op="aten.amin.default", rule="S(0) -> P(max)")[0]
     assert (blocking["change"], blocking["source"]["path"]) == ("new", MATH_OPS)
+    assert WRONG_AMIN in (checkout.root / MATH_OPS).read_text().splitlines()[blocking["source"]["line"] - 1]
+    assert not ran.findings(rule="S(0) -> P(max)", change="existing")
     assert "aten.amax.default" not in ran.ops  # It shares the table, and not the entry.
     status, printed = run_repro(blocking, checkout)
     assert (status, "MISMATCH" in printed) == (1, True)
@@ -34,35 +36,58 @@ def test_a_wrong_rule_in_the_working_tree_blocks_with_a_repro_that_fails_only_th
     assert (TORCH.parent / MATH_OPS).read_bytes() == installed
 
 
-def test_a_fault_of_the_base_does_not_block_and_its_fix_is_shown(checkout):
-    checkout.edit(MATH_OPS, RIGHT_AMIN, WRONG_AMIN)
-    broken = checkout.commit()
-    checkout.edit(MATH_OPS, WRONG_AMIN, 'aten.amin.default: "sum"')
-    still_broken = diff(checkout, "--op", "aten.amin.default", base=broken)
-    assert still_broken.findings(rule="S(0) -> P(sum)", change="existing", blocking=False)
-    fixed = diff(checkout, "--op", "aten.amin.default", "--head", checkout.base, base=broken)
-    assert fixed.status == 0
-    assert fixed.findings(rule="S(0) -> P(max)", change="fixed")
-
-
-def test_a_rule_that_is_fixed_for_some_calls_only_shows_as_both_fixed_and_existing(checkout):
+def test_a_fault_of_the_base_does_not_block_and_shows_as_fixed_only_where_it_is(checkout):
     checkout.write(MATH_OPS, (checkout.root / MATH_OPS).read_text() + SOFTMAX_AS_LINEAR)
     broken = checkout.commit()
     checkout.edit(MATH_OPS, "if True else []", "if len(args[0].shape) < 3 else []")
-    ran = diff(checkout, "--op", "aten._softmax.default", base=broken)
+    ran = diff(checkout, "--budget", "4", base=broken)
     assert ran.status == 0
     assert ran.findings(rule="P(sum) -> P(sum)", change="existing")
     assert ran.findings(rule="P(sum) -> P(sum)", change="fixed", kind="incorrect")
 
 
-def test_a_comment_affects_no_op_and_new_dead_code_is_named(checkout):
-    source = (checkout.root / MATH_OPS).read_text()
-    checkout.write(MATH_OPS, f"# A remark.\n{source}\n\ndef unused():\n    return 1\n")
+def test_a_lost_rule_is_named_and_blocks_only_when_asked_to(checkout):
+    loop = "for batch_dim in edims.batch_dims:"
+    checkout.edit("torch/distributed/tensor/_ops/_matrix_ops.py", loop, loop.replace(":", "[1:]:"))
+    ran = diff(checkout, "--budget", "6", "--losses-block")
+    assert (ran.status, ran.findings(blocking=True)) == (1, [])
+    lost = {
+        (own["op"], own["rule"]) for own in ran.report["rule_changes"] if own["change"] == "lost" and own["blocking"]
+    }
+    assert ("aten.bmm.default", "S(0), S(0) -> S(0)") in lost
+
+
+def test_a_comment_imports_no_torch_and_a_fix_on_main_is_not_held_against_the_branch(checkout):
+    checkout.edit(MATH_OPS, RIGHT_AMIN, WRONG_AMIN)
+    checkout.commit()
+    checkout.git("branch", "topic")
+    checkout.edit(MATH_OPS, WRONG_AMIN, RIGHT_AMIN)
+    checkout.commit()
+    checkout.git("switch", "-q", "topic")
+    checkout.write(MATH_OPS, f"# A remark.\n{(checkout.root / MATH_OPS).read_text()}")
     checkout.write("aten/src/ATen/native/ReduceOps.cpp", "")
-    ran = diff(checkout)
-    assert (ran.status, ran.report["ops"]) == (0, [])
-    assert ran.report["unreached_lines"] == [{"path": MATH_OPS, "line": source.count("\n") + 5}]
+    ran = diff(checkout, "-vv", base="main")
+    assert (ran.status, ran.report["ops"], ran.report["run"]["op_seconds"]) == (0, [], {})
+    assert "Checking" not in ran.stderr
     assert ran.report["uncovered_files"] == ["aten/src/ATen/native/ReduceOps.cpp"]
+    assert shardbot("diff", "--repo", checkout.root, "--base", "main", "--list").stdout == "No subject is affected.\n"
+
+
+def test_code_that_no_case_executes_is_named_and_is_no_pass_even_with_named_ops(checkout):
+    source = (checkout.root / MATH_OPS).read_text()
+    checkout.write(MATH_OPS, f"{source}\n\ndef unused():\n    return 1\n")
+    ran = diff(checkout, "--op", "aten.abs_.default")
+    assert (ran.status, ran.report["undecided_because"]) == (3, "no case runs the code that this change edits")
+    assert ran.report["unreached_lines"] == [{"path": MATH_OPS, "line": source.count("\n") + 4}]
+
+
+@pytest.mark.slow
+def test_a_change_to_the_core_is_checked_by_the_subjects_that_execute_it(checkout):
+    line = "grad_placements = _normalize_placements_for_grad(dtensor_spec.placements)"
+    checkout.edit("torch/distributed/tensor/_api.py", line, "grad_placements = dtensor_spec.placements")
+    ran = diff(checkout, "--fail-fast")
+    assert ran.findings(op="dtensor.gradients", blocking=True)
+    assert all(op.startswith("dtensor.") for op in ran.ops)
 
 
 def test_a_head_that_does_not_import_is_undecided(checkout):
@@ -76,6 +101,6 @@ def test_a_base_that_does_not_fit_the_build_has_the_change_moved_onto_the_build(
     checkout.write(MATH_OPS, f"from torch import of_a_later_build\n{(checkout.root / MATH_OPS).read_text()}")
     checkout.commit()
     checkout.edit(MATH_OPS, RIGHT_AMIN, WRONG_AMIN)
-    ran = diff(checkout, "--fail-fast")
+    ran = diff(checkout, "--fail-fast", "--budget", "4")
     assert ran.status == 1
     assert "applied to the build's own files" in ran.report["notes"][0]

@@ -1,5 +1,5 @@
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -9,6 +9,7 @@ from shardbot.runner.host import Host
 from shardbot.runner.server import TaskFailed, start_server
 from shardbot.trees.changes import DTENSOR, Change, read_change
 from shardbot.trees.overlay import Build, lay_out, move_onto_build
+from shardbot_validator.tasks import Task
 from tests.checkout import Checkout
 from tests.review.cli import MATH_OPS, RIGHT_AMIN, WRONG_AMIN
 
@@ -79,10 +80,32 @@ def test_a_damaged_cache_entry_is_a_miss_and_trimming_keeps_the_limit(tmp_path):
     assert not list(tmp_path.rglob("*.gz"))
 
 
+@dataclass(frozen=True)
+class Run(Task[dict[str, object]]):
+    handler = "server:_run"
+    request: dict
+
+
+@dataclass(frozen=True)
+class NameFamily(Task[str]):
+    handler = "names:family"
+    op: str
+
+
 def test_a_task_that_allocates_without_end_is_stopped_and_the_next_one_runs():
     greedy = b"def run():\n    held = [b'x' * 2**20 for _ in range(1000)]\n    while held: pass\n"
-    with lay_out(BUILD, {}) as tree, start_server(tree, Host()) as engine:
+    with lay_out(BUILD, {}) as tree, start_server(tree, Host()) as server:
         (tree.root / "greedy.py").write_bytes(greedy)
         with pytest.raises(TaskFailed, match="used more than 100 MiB"):
-            engine.call("server:_run", memory_mib=100, request={"id": 0, "task": "greedy:run", "arguments": {}})
-        assert engine.call("names:family", op="aten.add_.Tensor") == "add"
+            server.run(Run({"id": 0, "task": "greedy:run", "arguments": {}}), memory_mib=100)
+        assert server.run(NameFamily("aten.add_.Tensor")) == "add"
+
+
+def test_editing_the_dtensor_of_a_development_build_keeps_its_recordings(tmp_path):
+    def key_with(dtensor, other):
+        for path, text in {"torch/distributed/tensor/_api.py": dtensor, "torch/functional.py": other}.items():
+            (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / path).write_text(text)
+        return Build("python", tmp_path / "torch", ()).key
+
+    assert key_with("a = 1", "b = 1") == key_with("a = 2  # Edited.", "b = 1") != key_with("a = 1", "b = 2")

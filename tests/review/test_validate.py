@@ -17,7 +17,17 @@ def test_squeeze_counts_as_in_pytorch():
 @on_the_reference_build
 def test_faults_of_the_release_are_found_and_an_op_that_needs_a_gpu_is_not_checked():
     ops = "cumsum,aten.mse_loss_backward.default,aten.slice.Tensor,aten.topk.default"
-    ran = shardbot("validate", ops, "aten._scaled_dot_product_flash_attention", "--device", "cpu", "--max-samples", "3")
+    ran = shardbot(
+        "validate",
+        ops,
+        "aten._scaled_dot_product_flash_attention",
+        "--device",
+        "cpu",
+        "--max-samples",
+        "2",
+        "--world-size",
+        "2",
+    )
     assert ran.status == 1
     found = {(finding["op"], finding["detail"].partition(" (")[0]) for finding in ran.findings(kind="incorrect")}
     assert {
@@ -78,6 +88,7 @@ def test_on_a_gpu_a_wrong_rule_is_caught_and_the_attention_kernels_are_checked(t
         (["validate"], "name an op"),
         (["validate", "abs", "--python", "/no/such/python"], "is not a working Python"),
         (["validate", "abs", "--html", "/no/such/folder/report.html"], "cannot write"),
+        (["validate", "abs", "--html", "/etc/hostname/report.html"], "cannot write"),
         (["diff", "--repo", "/", "--base", "HEAD"], "is not a git repository"),
         (["diff", "--base-python", "python"], "pass either --base"),
     ],

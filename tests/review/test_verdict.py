@@ -1,35 +1,29 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from shardbot.errors import UsageError
-from shardbot.review.comparison import Comparer
-from shardbot.review.findings import Subject
+from shardbot.review.checking import OnOneTree, Shown
+from shardbot.review.comparison import blocks, is_the_bases_fault, standing
+from shardbot.review.faults import is_implied
+from shardbot.review.findings import Cause, finding
 from shardbot.review.reports import dump_report, load_report
+from shardbot.review.rule_changes import rule_changes
 from shardbot.review.verdict import decide, merge_parts
-from shardbot.runner.cache import Cache
-from shardbot_validator.report import Report, Run
-from shardbot_validator.report.rules import Counterexample, Finding, OpResult
-from shardbot_validator.results import CaseResult, Registry, Survey, Witness
-from shardbot_validator.scope import Scope
+from shardbot_validator.report import Effort, Report, Run
+from shardbot_validator.report.rules import Collective, Finding, OpResult, SourceLine
+from shardbot_validator.results import CaseResult, Witness
 
 OP = "aten.sum.default"
-REGISTRY = Registry(
-    torch="",
-    gpu=None,
-    overloads=[OP],
-    decomposed=[],
-    composite=[],
-    views=[],
-    definitions=[],
-    rules={},
-    core=[],
-    modules=[],
-)
 
 
-def report(*ops, findings=(), command="diff"):
-    return Report(verdict="undecided", run=Run(command=command), ops=list(ops), findings=list(findings))
+def report(*ops, findings=(), command="diff", **more):
+    return Report(verdict="undecided", run=Run(command=command), ops=list(ops), findings=list(findings), **more)
+
+
+def result(status, outputs="R", **more):
+    return CaseResult(id="1", status=status, inputs=["S(0)"], outputs=outputs, **more)
 
 
 def test_an_existing_fault_fails_validate_and_not_diff():
@@ -39,11 +33,27 @@ def test_an_existing_fault_fails_validate_and_not_diff():
 
 
 def test_a_required_op_must_be_checked_in_one_of_its_overloads_whichever_part_has_it():
-    unchecked = OpResult(op="aten.sum.out", not_checked="timed out", required_by="sum")
+    unchecked = OpResult(op="aten.sum.out", not_checked="no samples", required_by="sum")
     checked = OpResult(op=OP, required_by="sum")
-    assert decide(report(unchecked)).undecided_because == "sum: timed out"
+    assert decide(report(unchecked)).undecided_because == "sum: no samples"
     assert decide(report(unchecked, checked)).verdict == "pass"
     assert merge_parts([decide(report(unchecked)), decide(report(checked))]).verdict == "pass"
+
+
+def test_lost_work_is_no_pass_and_hides_no_block():
+    lost = OpResult(op=OP, lost="timed out at 8 CPU s")
+    assert "timed out" in decide(report(lost)).undecided_because
+    assert merge_parts([decide(report()), decide(report(lost))]).verdict == "undecided"
+    blocking = Finding(id="a", op=OP, kind="incorrect", rule="S(0) -> R", blocking=True)
+    assert decide(report(lost, findings=[blocking])).verdict == "fail"
+
+
+def test_a_change_of_which_no_case_executed_any_is_no_pass_unless_another_part_did():
+    first, second = SourceLine("a.py", 1), SourceLine("a.py", 2)
+    none, some = (
+        decide(report(effort=Effort(changed_lines=2), unreached_lines=own)) for own in ([first, second], [first])
+    )
+    assert (none.verdict, some.verdict, merge_parts([none, some]).verdict) == ("undecided", "pass", "pass")
 
 
 def test_a_report_reads_back_whole_and_a_malformed_one_names_its_field():
@@ -53,68 +63,75 @@ def test_a_report_reads_back_whole_and_a_malformed_one_names_its_field():
         load_report(json.dumps(json.loads(dump_report(written)) | {"format": 2}))
 
 
-class ScriptedTree:
-    """Answers for one case, as the simulation and as real ranks would."""
+@pytest.mark.parametrize(
+    ("at_head", "at_base", "found"),
+    [
+        ("mismatch", "right", "new"),
+        ("mismatch", "raises", "new"),
+        ("mismatch", "mismatch", "existing"),
+        ("mismatch", "none", "unanswered"),
+        ("right", None, "unconfirmed"),
+        ("raises", None, "unanswered"),
+        ("none", None, "unanswered"),
+    ],
+)
+def test_real_ranks_decide_what_a_fault_is_and_their_silence_decides_nothing(at_head, at_base, found):
+    assert standing(at_head, at_base) == found
 
-    ran_foreign_code = True
 
-    def __init__(self, simulated, real, needs=None):
-        self.simulated, self.real, self.needs = simulated, real, needs
-        self.tree = self
+def test_only_a_new_fault_that_needs_no_edge_values_and_has_no_excuse_blocks():
+    fields = dict.fromkeys(
+        ("case", "symptom", "rule", "detail", "cause", "needs", "excuse", "rarity", "example", "repro")
+    )
+    plain = Witness(**fields)
+    assert [blocks(plain, found) for found in ("new", "existing", "unconfirmed", "unanswered")] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+    assert not blocks(replace(plain, needs="ties"), "new")
+    assert not blocks(replace(plain, excuse="the plain kernel disagrees with itself"), "new")
 
-    def key(self, *_):
-        return "base"
 
-    def survey(self, *_):
-        result = CaseResult(
-            id="1",
-            status=self.simulated,
-            inputs=["S(0)"],
-            outputs="R",
-            compared=self.simulated != "refuses",
-            problem="",
-            needs=self.needs,
-            size=1,
-            case={},
-        )
-        return Survey(results=[result])
+def test_a_case_that_is_wrong_at_base_in_another_way_hides_no_new_fault():
+    wrong = result("incorrect", "P(min)", fingerprint="a")
+    assert is_the_bases_fault(wrong, wrong)
+    assert not is_the_bases_fault(replace(wrong, outputs="P(max)"), wrong)
+    assert not is_the_bases_fault(replace(wrong, fingerprint="b"), wrong)
 
-    def write_up(self, cases, *_, **__):
-        example = Counterexample(call="", mesh=[2], inputs=[], expected="", actual="", actual_pieces=[], size=1)
-        return [[Witness(case={}, detail="", symptom="", needs=self.needs, example=example, repro="")] for _ in cases]
 
-    def replay(self, cases, _):
-        return [self.simulated == "incorrect" for _ in cases]
+def test_a_rule_on_two_mesh_dims_is_implied_by_that_of_one():
+    assert is_implied("[R, S(0)], [S(1), R] -> [S(1), P(max)]", {"S(0), R -> P(max)"})
+    assert not is_implied("[S(0), S(0)] -> [R, R]", {"S(0) -> P(max)"})
 
-    def confirm(self, repros):
-        return [self.real for _ in repros]
+
+GATHER, REDUCE = [Collective(kind="all-gather", elements=4)], [Collective(kind="all-reduce", elements=1)]
 
 
 @pytest.mark.parametrize(
-    ("base", "head", "finding"),
+    ("base", "head", "changes"),
     [
-        (("correct", "right"), ("incorrect", "mismatch"), ("incorrect", "new", True)),
-        (("refuses", "raises"), ("incorrect", "mismatch"), ("incorrect", "new", True)),
-        (("correct", "right"), ("incorrect", "right"), ("unconfirmed", "new", False)),
-        (("correct", "right"), ("incorrect", "unknown"), ("unconfirmed", "new", False)),
-        (("correct", "unknown"), ("incorrect", "mismatch"), ("unconfirmed", "new", False)),
-        (("correct", "mismatch"), ("incorrect", "mismatch"), ("incorrect", "existing", False)),
-        (("correct", "right"), ("incorrect", "mismatch", "ties"), ("incorrect", "new", False)),
-        (("incorrect", "mismatch"), ("incorrect", "mismatch"), ("incorrect", "existing", False)),
-        (("incorrect", "mismatch"), ("correct", "right"), ("incorrect", "fixed", False)),
-        (("correct", "right"), ("refuses", "raises"), ("refuses", "new", False)),
+        (result("communicates"), result("correct", "S(0)"), [("gained", "S(0) -> S(0)", False)]),
+        (result("refuses", "?"), result("correct", "S(0)"), [("gained", "S(0) -> S(0)", False)]),
+        (result("correct", "S(0)"), result("communicates"), [("lost", "S(0) -> S(0)", True)]),
+        (result("communicates"), result("refuses", "?"), [("raises", "S(0) -> R", True)]),
+        (
+            result("communicates", collectives=GATHER),
+            result("communicates", collectives=REDUCE),
+            [("communication", "S(0) -> R", False)],
+        ),
+        (result("communicates", collectives=GATHER), result("communicates", collectives=GATHER), []),
+        (result("incorrect", "S(0)"), result("communicates"), []),
+        (result("correct"), result("lost"), []),
     ],
 )
-def test_only_a_fault_confirmed_at_head_and_absent_at_base_blocks(tmp_path, base, head, finding):
-    trees = {"base": ScriptedTree(*base), "head": ScriptedTree(*head)}
-    comparer = Comparer(
-        **trees, base_registry=REGISTRY, head_registry=REGISTRY, scope=Scope(), cache=Cache(tmp_path), fail_fast=False
-    )
-    compared = comparer.compare(OP, [])
-    assert [(found.kind, found.change, found.blocking) for found in compared.findings] == [finding]
-    assert compared.row.not_checked is None
+def test_rule_changes_and_which_of_them_a_setting_makes_block(base, head, changes):
+    shown = Shown(base=OnOneTree({"1": base}), head=OnOneTree({"1": head}))
+    assert [(own.change, own.rule, own.blocking) for own in rule_changes(OP, shown, losses_block=True)] == changes
+    assert not any(own.blocking for own in rule_changes(OP, shown, losses_block=False))
 
 
 def test_findings_of_one_cause_share_an_id():
-    scans = [Subject(op, None, "scan_strategy") for op in ("aten.cumsum.default", "aten.cumprod.default")]
-    assert len({subject.finding("missing", "P(sum) -> P(sum)", None).id for subject in scans}) == 1
+    ids = [finding(op, Cause(cause, None), "missing", "R -> R", None).id for op, cause in ("ax", "bx", "ay")]
+    assert ids[0] == ids[1] != ids[2]
