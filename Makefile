@@ -47,5 +47,8 @@ lint: install
 # TEST_FILE=path/to/test_dtensor_ops.py adds the xfail benchmark.
 bench: install
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.floor
+	$(BIN)/python -m benchmarks.mutants
+	$(BIN)/python -m benchmarks.coverage --cases 192
 	$(BIN)/python -m benchmarks.deliveries
 	$(if $(TEST_FILE),$(BIN)/python -m benchmarks.xfails --test-file $(TEST_FILE))

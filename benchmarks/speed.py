@@ -42,8 +42,10 @@ def main() -> None:
     parser.add_argument("--registry", type=Path, help="also validate every overload, and write that report here")
     registry = parser.parse_args().registry
     print("| Run | CPU s | Wall s | Peak MiB |\n|:--|--:|--:|--:|")
-    peer = shown("peer, ten ops", measure(*PEER, OPS)).cpu - shown("peer, `abs`", measure(*PEER, "abs")).cpu
-    ours = shown("shardbot, ten ops", with_empty_cache(OPS)).cpu - shown("shardbot, `abs`", with_empty_cache("abs")).cpu
+    peer_whole = shown("peer, ten ops", measure(*PEER, OPS)).cpu
+    peer = peer_whole - shown("peer, `abs`", measure(*PEER, "abs")).cpu
+    ours_whole = shown("shardbot, ten ops", with_empty_cache(OPS)).cpu
+    ours = ours_whole - shown("shardbot, `abs`", with_empty_cache("abs")).cpu
     squeeze = shown("peer, `squeeze`", measure(*PEER, "squeeze"))
     diff = shown("`diff` of a one-op edit, warm cache", one_op_diff())
     scaled = ("validate", "squeeze,transpose,mm,bmm")
@@ -54,6 +56,7 @@ def main() -> None:
         shown("`--all-registered`", everything)
         print(f"\nThe whole registry costs {everything.cpu / peer:.1f} times the CPU of the peer's ten ops.")
     print(f"\nWith start-up (`abs`) taken off both, shardbot is {peer / ours:.1f} times as fast as the peer.")
+    print(f"With start-up, it is {peer_whole / ours_whole:.1f} times as fast.")
     print(f"A one-op diff takes {diff.wall / squeeze.wall:.2f} times the wall time of the peer's `squeeze`.")
     print(f"Two jobs are {one.wall / two.wall:.2f} times as fast as one, start-up included.")
 

@@ -1,0 +1,78 @@
+"""The share of DTensor's statements that the cases execute: `python -m benchmarks.coverage [--cases N] [--python EXE]`.
+
+With `--cases`, each op runs only its first N cases and ops of one kind share them, which gives a lower bound.
+"""
+
+import argparse
+import contextlib
+import sys
+from collections import Counter
+
+from shardbot.options import Options
+from shardbot.review.catalog import open_catalog
+from shardbot.review.checking import Checker
+from shardbot.review.index import kinds
+from shardbot.review.plans import Planner
+from shardbot.review.reporting import in_groups
+from shardbot.review.schedule import Target
+from shardbot.review.statements import read_source
+from shardbot.review.subjects import Subjects
+from shardbot.runner.host import Host
+from shardbot.runner.validator import Slots, start_validator
+from shardbot.trees.changes import DTENSOR
+from shardbot.trees.overlay import Build, lay_out
+from shardbot_validator.scope import Scope
+from shardbot_validator.subjects import is_op
+from shardbot_validator.tasks import DescribeRegistry
+
+BEYOND_OPS = ("_api.py", "_redistribute.py", "placement_types.py", "parallel/style.py", "parallel/loss.py")
+OTHERS_OF_A_KIND = 2
+
+
+def executed_lines(build: Build, host: Host, most: int | None) -> tuple[set[str], set[str]]:
+    """By cases, and on import."""
+    options = Options()
+    with contextlib.ExitStack() as stack:
+        tree = stack.enter_context(lay_out(build, {}))
+        validator = stack.enter_context(start_validator("the build", tree, options, host, Slots(host.jobs), with_coverage=True))
+        catalog, registry = stack.enter_context(open_catalog(tree, options, host)), validator.run(DescribeRegistry())
+        subjects = Subjects(options, registry)
+        everything = subjects.everything(catalog)
+        steps = {name: Target(subject=subjects[name]).steps for name in everything}
+        for first, members in kinds(filter(is_op, everything), registry).items() if most else ():
+            steps |= {op: [0] if at <= OTHERS_OF_A_KIND else [] for at, op in enumerate(members)}
+            steps[first] = Target(subject=subjects[first]).steps[: most // subjects[first].workload.step]
+        checker = Checker(head=validator, planner=Planner(catalogs=[catalog], scope=Scope(), host=host))
+        for group in in_groups([Target(subject=subjects[name]) for name in sorted(everything) if steps[name]]):
+            checker.run({target: steps[target.subject.name] for target in group})
+            checker.shown.clear()
+    return checker.executed_at_head, set(registry.executed_on_import)
+
+
+def report(title: str, paths: list[str], build: Build, by_cases: set[str], on_import: set[str]) -> None:
+    ran, imported, left = Counter(), Counter(), Counter()
+    for path in paths:
+        for line, (function, statement) in read_source(build.dtensor[path]).by_line.items():
+            if not statement.text.startswith("raise"):
+                counter = ran if f"{path}:{line}" in by_cases else imported if f"{path}:{line}" in on_import else left
+                counter[f"{path.removeprefix(DTENSOR)}: {function.name}"] += 1
+    total = ran.total() + imported.total() + left.total()
+    print(f"\n{title}: cases execute {ran.total() / total:.0%} of {total:,} statements, ", end="")
+    print(f"and {imported.total() / total:.0%} more run on import. Not executed:")
+    print("\n".join(f"  {count:3} {name}" for name, count in left.most_common()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int)
+    parser.add_argument("--python", default=sys.executable)
+    given = parser.parse_args()
+    build = Build.of(given.python)
+    executed = executed_lines(build, Host(python=given.python), given.cases)
+    rules = [path for path in build.dtensor if "/_ops/" in path and not path.endswith("strategy_validation.py")]
+    report("`_ops/`", rules, build, *executed)
+    report("The API, redistribution and parallel styles", [DTENSOR + path for path in BEYOND_OPS], build, *executed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""Mutates DTensor's rules mechanically, and lists the mutants for which the default diff sees no difference at all.
+
+    python -m benchmarks.mutants [--seed N] [--count N] [--python EXE]
+
+Read each survivor: it is harmless, or a case that the plans lack. A run stops at the first case that differs, and one
+base serves every mutant.
+"""
+
+import argparse
+import ast
+import contextlib
+import copy
+import random
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardbot.options import Options
+from shardbot.review.catalog import open_catalog
+from shardbot.review.checking import Checker
+from shardbot.review.impact import Impact
+from shardbot.review.pair import Pair
+from shardbot.review.plans import Planner
+from shardbot.review.schedule import within_budget
+from shardbot.review.stored_results import StoredResults
+from shardbot.runner.cache import Cache
+from shardbot.runner.host import Host
+from shardbot.runner.validator import DoesNotImport, Slots, start_validator
+from shardbot.trees.changes import DTENSOR, Change
+from shardbot.trees.overlay import Build, lay_out
+from shardbot_validator.scope import Scope
+from shardbot_validator.tasks import DescribeRegistry
+
+OTHER_COMPARISON = {
+    **{ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt},
+    **{ast.Eq: ast.NotEq, ast.NotEq: ast.Eq, ast.In: ast.NotIn, ast.NotIn: ast.In},
+}
+OTHER_PLACEMENT = {"Shard": "Replicate()", "_ShardingPlaceholder": "Replicate()", "Partial": "Replicate()", "Replicate": "Partial()"}
+
+
+@dataclass(frozen=True)
+class Mutant:
+    path: str
+    node: ast.expr
+    text: str
+
+    def applied_to(self, source: bytes) -> bytes:
+        lines, node = source.splitlines(keepends=True), self.node
+        start, end = lines[node.lineno - 1][: node.col_offset], lines[node.end_lineno - 1][node.end_col_offset :]
+        return b"".join([*lines[: node.lineno - 1], start, f"({self.text})".encode(), end, *lines[node.end_lineno :]])
+
+    def __str__(self) -> str:
+        return f"{self.path.rpartition('/')[2]}:{self.node.lineno}: `{ast.unparse(self.node)}` to `{self.text}`"
+
+
+def replacements(node: ast.AST, imported: str) -> Iterator[str]:
+    match node:
+        case ast.Compare(ops=[operator]) if type(operator) in OTHER_COMPARISON:
+            changed = copy.copy(node)
+            changed.ops = [OTHER_COMPARISON[type(operator)]()]
+            yield ast.unparse(changed)
+        case ast.BinOp(op=ast.Add() | ast.Sub(), right=ast.Constant(value=1)):
+            yield ast.unparse(node.left)
+        case ast.BoolOp(values=values):
+            yield from (ast.unparse(ast.BoolOp(node.op, values[:at] + values[at + 1 :])) for at in range(len(values)))
+        case ast.Call(func=ast.Name(id=name)) if name in OTHER_PLACEMENT and OTHER_PLACEMENT[name][:-2] in imported:
+            yield OTHER_PLACEMENT[name]
+
+
+def deciding_code(node: ast.AST) -> Iterator[ast.AST]:
+    """Leaves out what only raises: breaking a check that never fires changes nothing."""
+    is_a_check = isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise) and not node.orelse
+    if not (is_a_check or isinstance(node, ast.Raise | ast.Assert | ast.JoinedStr)):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from deciding_code(child)
+
+
+def all_mutants(build: Build) -> Iterator[Mutant]:
+    for path, source in build.dtensor.items():
+        if path.startswith(f"{DTENSOR}_ops/") and not path.endswith("strategy_validation.py"):
+            module = ast.parse(source)
+            imported = " ".join(ast.unparse(node) for node in module.body if isinstance(node, ast.ImportFrom))
+            functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
+            nodes = dict.fromkeys(node for function in functions for top in function.body for node in deciding_code(top))
+            yield from (Mutant(path, node, text) for node in nodes for text in replacements(node, imported))
+
+
+def first_difference(pair: Pair, options: Options, host: Host) -> tuple[str | None, bool]:
+    """The subject of the first case that differs, and whether any case executed the mutant."""
+    impact = Impact(pair, options, host)
+    stored = StoredResults(Cache(host.cache), pair.base.tree, pair.base_registry, impact.decompositions, writes=True)
+    planner = Planner(catalogs=pair.catalogs, scope=Scope(), host=host)
+    checker = Checker(head=pair.head, base=pair.base, planner=planner, reach=impact.reach, stored=stored)
+
+    def rounds() -> Iterator[None]:
+        yield from map(checker.run, within_budget(impact.targets, options.budget))
+        yield from checker.mutate_toward_the_unreached(impact.targets)
+
+    def essence(result: object) -> object:
+        return result and (result.status, result.rule, result.collectives, result.fingerprint)
+
+    for _ in rounds():
+        for name, shown in checker.shown.items():
+            in_both = shown.head.results.keys() & shown.base.results.keys()
+            if shown.lost or any(essence(shown.head.results[at]) != essence(shown.base.results[at]) for at in in_both):
+                return name, True
+    return None, bool(checker.executed_at_head.intersection(impact.reach.watched[: impact.reach.edited]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=60)
+    parser.add_argument("--python", default=sys.executable)
+    given = parser.parse_args()
+    options, host, build = Options(device="cpu"), Host(python=given.python), Build.of(given.python)
+    mutants, slots, survivors = random.Random(given.seed).sample(list(all_mutants(build)), given.count), Slots(host.jobs), 0
+    with contextlib.ExitStack() as stack:
+        tree = stack.enter_context(lay_out(build, {}))
+        base = stack.enter_context(start_validator("the base", tree, options, host, slots, with_coverage=True))
+        shared = {"base": base, "base_registry": base.run(DescribeRegistry()), "notes": []}
+        catalog = stack.enter_context(open_catalog(tree, options, host))
+        for mutant in mutants:
+            files = build.dtensor | {mutant.path: mutant.applied_to(build.dtensor[mutant.path])}
+            change = Change(base_commit="", head_commit=None, base=build.dtensor, head=files, changed=(mutant.path,))
+            with lay_out(build, files) as mutated, start_validator("the head", mutated, options, host, slots, with_coverage=True) as head:
+                try:
+                    pair = Pair(change=change, head=head, head_registry=head.run(DescribeRegistry()), catalogs=[catalog], **shared)
+                    subject, is_reached = first_difference(pair, options, host)
+                except DoesNotImport:
+                    subject = "the import"
+            survivors += not subject
+            print(f"seen in {subject}" if subject else f"SURVIVED, {'' if is_reached else 'not '}executed", mutant, sep=": ", flush=True)
+    print(f"{survivors} of {len(mutants)} mutants survive under seed {given.seed}.")
+
+
+if __name__ == "__main__":
+    main()
