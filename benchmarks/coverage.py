@@ -34,7 +34,9 @@ def executed_lines(build: Build, host: Host, most: int | None) -> tuple[set[str]
     options = Options()
     with contextlib.ExitStack() as stack:
         tree = stack.enter_context(lay_out(build, {}))
-        validator = stack.enter_context(start_validator("the build", tree, options, host, Slots(host.jobs), with_coverage=True))
+        validator = stack.enter_context(
+            start_validator("the build", tree, options, host, Slots(host.jobs), with_coverage=True)
+        )
         catalog, registry = stack.enter_context(open_catalog(tree, options, host)), validator.run(DescribeRegistry())
         subjects = Subjects(options, registry)
         everything = subjects.everything(catalog)

@@ -35,7 +35,12 @@ OTHER_COMPARISON = {
     **{ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt},
     **{ast.Eq: ast.NotEq, ast.NotEq: ast.Eq, ast.In: ast.NotIn, ast.NotIn: ast.In},
 }
-OTHER_PLACEMENT = {"Shard": "Replicate()", "_ShardingPlaceholder": "Replicate()", "Partial": "Replicate()", "Replicate": "Partial()"}
+OTHER_PLACEMENT = {
+    "Shard": "Replicate()",
+    "_ShardingPlaceholder": "Replicate()",
+    "Partial": "Replicate()",
+    "Replicate": "Partial()",
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,9 @@ def all_mutants(build: Build) -> Iterator[Mutant]:
             module = ast.parse(source)
             imported = " ".join(ast.unparse(node) for node in module.body if isinstance(node, ast.ImportFrom))
             functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
-            nodes = dict.fromkeys(node for function in functions for top in function.body for node in deciding_code(top))
+            nodes = dict.fromkeys(
+                node for function in functions for top in function.body for node in deciding_code(top)
+            )
             yield from (Mutant(path, node, text) for node in nodes for text in replacements(node, imported))
 
 
@@ -115,7 +122,11 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable)
     given = parser.parse_args()
     options, host, build = Options(device="cpu"), Host(python=given.python), Build.of(given.python)
-    mutants, slots, survivors = random.Random(given.seed).sample(list(all_mutants(build)), given.count), Slots(host.jobs), 0
+    mutants, slots, survivors = (
+        random.Random(given.seed).sample(list(all_mutants(build)), given.count),
+        Slots(host.jobs),
+        0,
+    )
     with contextlib.ExitStack() as stack:
         tree = stack.enter_context(lay_out(build, {}))
         base = stack.enter_context(start_validator("the base", tree, options, host, slots, with_coverage=True))
@@ -124,14 +135,28 @@ def main() -> None:
         for mutant in mutants:
             files = build.dtensor | {mutant.path: mutant.applied_to(build.dtensor[mutant.path])}
             change = Change(base_commit="", head_commit=None, base=build.dtensor, head=files, changed=(mutant.path,))
-            with lay_out(build, files) as mutated, start_validator("the head", mutated, options, host, slots, with_coverage=True) as head:
+            with (
+                lay_out(build, files) as mutated,
+                start_validator("the head", mutated, options, host, slots, with_coverage=True) as head,
+            ):
                 try:
-                    pair = Pair(change=change, head=head, head_registry=head.run(DescribeRegistry()), catalogs=[catalog], **shared)
+                    pair = Pair(
+                        change=change,
+                        head=head,
+                        head_registry=head.run(DescribeRegistry()),
+                        catalogs=[catalog],
+                        **shared,
+                    )
                     subject, is_reached = first_difference(pair, options, host)
                 except DoesNotImport:
                     subject = "the import"
             survivors += not subject
-            print(f"seen in {subject}" if subject else f"SURVIVED, {'' if is_reached else 'not '}executed", mutant, sep=": ", flush=True)
+            print(
+                f"seen in {subject}" if subject else f"SURVIVED, {'' if is_reached else 'not '}executed",
+                mutant,
+                sep=": ",
+                flush=True,
+            )
     print(f"{survivors} of {len(mutants)} mutants survive under seed {given.seed}.")
 
 

@@ -150,13 +150,17 @@ def _list(plan: Callable[[], list[tuple[Target, int]]]) -> NoReturn:
 @click.argument("ops", nargs=-1, metavar="[OP]...")
 @click.option("--rev", help="The commit of --repo to validate.  [default: the working tree]")
 @click.option("--report", "summary", is_flag=True, help="Count the ops in each of DTensor's registries.")
+@click.option("--budget", type=_POSITIVE, metavar="SECONDS", help="Run a sample that takes about this much CPU.")
 @click.option("--report-full", is_flag=True, help="As --report, and list them.")
 @_with_shared_options
-def validate(ops: tuple[str, ...], rev: str | None, summary: bool, report_full: bool, **given: Any) -> None:
-    """Check ops' sharding rules against the plain ops.
+def validate(
+    ops: tuple[str, ...], rev: str | None, summary: bool, report_full: bool, budget: int | None, **given: Any
+) -> None:
+    """Check ops' sharding rules, or DTensor's other operations, against plain tensors.
 
     OP is an OpInfo name (squeeze, nn.functional.mse_loss) or its short form, an aten name with or without its
-    overload, a comma list or a glob. Exits 0 if no rule is incorrect, 1 if one is, 3 if an op could not be checked.
+    overload, a subject such as redistribute, a comma list or a glob.
+    Exits 0 if no rule is incorrect, 1 if one is, 3 if an op could not be checked.
     """
     options = _options(given, ops + given["named"])
     if rev and not given["repo"]:
@@ -172,7 +176,7 @@ def validate(ops: tuple[str, ...], rev: str | None, summary: bool, report_full: 
                 raise UsageError(str(failure)) from failure
             if not (options.ops or options.all_registered):
                 return
-        report = validate_ops(change, options, host)
+        report = validate_ops(change, options, host, budget=budget)
     _finish(report, given)
 
 

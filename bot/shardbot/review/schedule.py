@@ -90,12 +90,12 @@ def _round(targets: list[Target], milliseconds: float, most_for_one: float) -> R
     return chosen
 
 
-def within_budget(targets: list[Target], seconds: float) -> Iterator[Round]:
-    """Each round is chosen once the one before has been observed."""
+def within_budget(targets: list[Target], seconds: float, *, evenly: bool = False) -> Iterator[Round]:
+    """Each round is chosen once the one before has been observed. `evenly` spends it all, in one round."""
     allowed = spent = 0.0
-    for share in _ROUNDS:
+    for share in (1.0,) if evenly else _ROUNDS:
         allowed += share * seconds * 1000
-        if chosen := _round(targets, allowed - spent, _MOST_FOR_ONE * seconds * 1000):
+        if chosen := _round(targets, allowed - spent, math.inf if evenly else _MOST_FOR_ONE * seconds * 1000):
             spent += sum(len(steps) * target.step_milliseconds for target, steps in chosen.items())
             yield chosen
 

@@ -10,7 +10,7 @@ from shardbot.review.library import OwnPlanner
 from shardbot.review.names import Selection
 from shardbot.review.plans import Planner
 from shardbot.review.reporting import Draft, in_groups
-from shardbot.review.schedule import Target, in_part, whole
+from shardbot.review.schedule import Target, in_part, whole, within_budget
 from shardbot.review.self_test import self_test
 from shardbot.review.subjects import Subjects, gpu_to_use, scope_of
 from shardbot.runner.cache import Cache
@@ -28,7 +28,9 @@ from shardbot_validator.tasks import DescribeRegistry
 _TREE = "the tree"
 
 
-def _validate(validator: Validator, catalog: Catalog, draft: Draft, options: Options, host: Host) -> Report:
+def _validate(
+    validator: Validator, catalog: Catalog, draft: Draft, options: Options, host: Host, budget: int | None
+) -> Report:
     _ = options.load or catalog.opinfos  # Loads while the tree is imported.
     registry = validator.run(DescribeRegistry())
     subjects, gpu = Subjects(options, registry), gpu_to_use(options, validator)
@@ -37,13 +39,20 @@ def _validate(validator: Validator, catalog: Catalog, draft: Draft, options: Opt
     draft.undecided_because = self_test(validator) or (gpu and self_test(validator, "cuda"))
     names = sorted(named.ops.keys() | (subjects.everything(catalog) if options.all_registered else set()))
     targets = in_part(
-        [Target(subject=subjects[n], required_by=named.ops.get(n, "every op")) for n in names], options.part
+        [
+            Target(subject=subjects[n], required_by=named.ops.get(n, "every op"), group=(n,), at_least_one_step=True)
+            for n in names
+        ],
+        options.part,
     )
     planner = Planner(catalogs=[catalog], scope=scope_of(options), host=host, asked=named.opinfos, on_gpu=validator)
     planner = replace(planner, own=OwnPlanner(validator, registry.library, planner.scope, host))
     checker = Checker(head=validator, planner=planner, has_gpu=bool(gpu))
     for group in in_groups(targets):
-        checker.run(whole(group))
+        for chosen in (
+            within_budget(group, budget * len(group) / len(targets), evenly=True) if budget else [whole(group)]
+        ):
+            checker.run(chosen)
         if not options.incorrect_only:
             checker.find_missing_rules(group)
         draft.conclude(checker, group, subjects)
@@ -56,7 +65,7 @@ def _validate(validator: Validator, catalog: Catalog, draft: Draft, options: Opt
     return draft.report()
 
 
-def validate_ops(change: Change | None, options: Options, host: Host) -> Report:
+def validate_ops(change: Change | None, options: Options, host: Host, *, budget: int | None = None) -> Report:
     """Validates the head of `change`, or the installed torch. Raises UsageError and Cancelled."""
     options = options if change else replace(options, xfails=False)  # The installed torch has no test files.
     head = change.head_commit if change else None
@@ -66,7 +75,9 @@ def validate_ops(change: Change | None, options: Options, host: Host) -> Report:
         tree = stack.enter_context(lay_out(Build.of(host.python), files, deleted=deleted))
         validator = stack.enter_context(start_validator(_TREE, tree, options, host, Slots(host.jobs)))
         try:
-            report = _validate(validator, stack.enter_context(open_catalog(tree, options, host)), draft, options, host)
+            report = _validate(
+                validator, stack.enter_context(open_catalog(tree, options, host)), draft, options, host, budget
+            )
         except TaskFailed as failure:
             report = replace(draft.report(), undecided_because=str(failure))
     Cache(host.cache).trim()

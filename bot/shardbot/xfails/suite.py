@@ -35,7 +35,7 @@ class Suite:
     def __init__(self, server: Server, file: ListedFile, options: Options, host: Host, *, trusted: bool) -> None:
         self.file, self.options, self.host = file, options, host
         self._server, self._trusted = server, trusted
-        self._cache = Cache(host.cache)
+        self._cache = Cache(host.cache, ("xfails/*.py", "internals/xfails.py"))
         self._key = (file.path, server.tree.key("torch/", TESTS))
         self._load_task = LoadTests(root=str(server.tree.root), path=file.path)
         self._loading = threading.Lock()
