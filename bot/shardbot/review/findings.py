@@ -111,7 +111,9 @@ def is_placed(result: CaseResult) -> bool:
 def _counts(side: OnOneTree, incorrect: Collection[str]) -> Counts:
     """`incorrect` holds the rules that real ranks confirmed."""
     correct = [result for result in side.results.values() if result.status == "correct" and is_placed(result)]
-    rules = sorted({result.rule for result in correct} - set(incorrect))
+    wrong = (result for result in side.results.values() if result.status == "incorrect" and result.shows_a_rule)
+    plainly_wrong = {result.rule for result in wrong if not (result.needs or result.excuse)}.intersection(incorrect)
+    rules = sorted({result.rule for result in correct} - plainly_wrong)
     return Counts(correct=len(correct), incorrect=len(incorrect), missing=len(side.missing), correct_rules=rules)
 
 

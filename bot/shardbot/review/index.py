@@ -11,7 +11,7 @@ from functools import cached_property
 
 from shardbot.options import Options
 from shardbot.review.catalog import open_catalog
-from shardbot.review.plans import PLANNING_CODE, Planner
+from shardbot.review.plans import Planner
 from shardbot.review.running import check_all
 from shardbot.review.statements import read_source
 from shardbot.review.subjects import Subjects, is_variant
@@ -26,6 +26,8 @@ from shardbot_validator.subjects import is_op
 from shardbot_validator.tasks import DescribeRegistry
 
 _DECOMPOSED_PER_KIND = 12
+_RECIPES = ("cases/subjects/*.py", "subjects.py")
+"""The index points at their steps by position. For an op it only ranks, so it may outlast a change to the plans."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ def _learn(build: Build, host: Host) -> tuple[Index, bool]:
 
 
 def index_of(build: Build, host: Host) -> Index:
-    cache, key = Cache(host.cache, PLANNING_CODE), ("index", build.key)
+    cache, key = Cache(host.cache, _RECIPES), ("index", build.key)
     if stored := cache.get(key):
         return parse(Index, stored)
     index, is_whole = _learn(build, host)

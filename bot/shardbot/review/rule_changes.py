@@ -1,5 +1,6 @@
 """What a change does to the rules that stay right: which it gains and loses, and what now communicates otherwise."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -23,12 +24,20 @@ def _change(base: CaseResult, head: CaseResult) -> RuleChangeKind | None:
     return "communication" if both_communicate and base.collectives != head.collectives else None
 
 
+def _for_any_dim(rule: str) -> str:
+    return re.sub(r"\d+", "d", rule)
+
+
 def rule_changes(name: str, shown: Shown, *, losses_block: bool) -> Iterator[RuleChange]:
     changed: dict[tuple[RuleChangeKind, str], list[tuple[CaseResult, CaseResult]]] = defaultdict(list)
     for head in shown.head.results.values():
         if (base := shown.base.results.get(head.id)) and (change := _change(base, head)):
             changed[change, (head if change == "gained" else base).rule].append((base, head))
+    tried = {result.position for result in shown.head.results.values()} - {None}
     for (change, rule), pairs in sorted(changed.items()):
+        # Over all dims together, since one dim alone cannot lie on every side of `dim`.
+        alike = (own for key, own in changed.items() if key[0] == change and _for_any_dim(key[1]) == _for_any_dim(rule))
+        is_everywhere = tried <= {own.position for group in alike for _, own in group}
         base, head = min(pairs, key=lambda pair: (pair[1].size, pair[1].id))
         yield RuleChange(
             id=digest(name, change)[:6],
@@ -36,7 +45,7 @@ def rule_changes(name: str, shown: Shown, *, losses_block: bool) -> Iterator[Rul
             rule=rule,
             change=change,
             blocking=losses_block and change in ("lost", "raises"),
-            positions=sorted({own.position for _, own in pairs if own.position}),
+            positions=[] if is_everywhere else sorted({own.position for _, own in pairs if own.position}),
             before=base.collectives,
             after=head.collectives,
             error=head.problem or base.problem,
