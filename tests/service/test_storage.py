@@ -1,6 +1,5 @@
 """What is kept on disk stays bounded."""
 
-import random
 import time
 from datetime import timedelta
 
@@ -18,6 +17,7 @@ from shardbot.service.records import Order, Review, TrackedPull
 from shardbot.service.store import Store
 from shardbot.service.tables import pulls
 from tests.service.pulls import RULES, commit, open_pull
+from tests.standin import Fault
 
 
 @pytest.fixture
@@ -79,15 +79,13 @@ def test_the_mirror_fetches_only_what_is_read_and_starts_afresh_over_its_limit(g
     assert first.head not in objects()
 
 
-@pytest.mark.parametrize(
-    "text", ["#" * 300_000, random.Random(0).randbytes(500_000).hex()], ids=["packs well", "does not"]
-)
-def test_sources_over_the_limit_are_refused_unread_and_not_kept(github, tmp_path, monkeypatch, text):
-    base = github.git("rev-parse", "main")
+@pytest.mark.parametrize("listed", [True, False], ids=["unfetched", "unread, where GitHub gives no size"])
+def test_sources_over_the_limit_are_refused(github, tmp_path, monkeypatch, listed):
+    base, head = github.git("rev-parse", "main"), commit(github, "#" * 300_000)
     client = Client(TokenConnection(github.url, github.issue_token()), github.repository)
+    github.faults += [] if listed else [Fault("/git/trees/", 404)]
     monkeypatch.setattr("shardbot.github.mirror.read_change", None)
     with pytest.raises(UsageError, match="come to more than"):
-        Mirror(tmp_path / "git", client, max_sources_bytes=200_000).read(
-            Commits(base=base, head=commit(github, text), trunk=base)
-        )
-    assert not (tmp_path / "git").exists()
+        Mirror(tmp_path, client, max_sources_bytes=200_000).read(Commits(base=base, head=head, trunk=base))
+    fetched = github.git("-C", tmp_path, "cat-file", "--batch-all-objects", "--batch-check")
+    assert (github.git("rev-parse", f"{head}:{RULES}") in fetched) != listed

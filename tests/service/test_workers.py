@@ -69,7 +69,8 @@ def test_a_job_that_kills_every_worker_ends_as_not_validated(github, start):
     while not any(check["conclusion"] for check in github.checks_on(head)):
         bot.until(lambda: worker.process.poll() or any(check["conclusion"] for check in github.checks_on(head)))
         if worker.process.poll():
-            worker.start()
+            with contextlib.suppress(RuntimeError):  # It may be dead again before it is seen to be ready.
+                worker.start()
     assert "Not validated" in bot.report(number)
     assert bot.check(open_pull(github)[1])["conclusion"] == "success"
 

@@ -113,6 +113,16 @@ async def compare(request):
     return web.json_response({"merge_base_commit": {"sha": merge_base}, "files": files[:300]})
 
 
+@routes.get(REPO + "/git/trees/{sha}")
+@needs("contents:read")
+async def get_tree(request):
+    depth = ["-r"] if "recursive" in request.query else []
+    listed = _found(request.app[GITHUB].git("ls-tree", "-z", "--long", *depth, request.match_info["sha"]))
+    entries = [(about.split()[3], path) for about, path in (it.split("\t", 1) for it in listed.split("\0") if it)]
+    tree = [{"path": path} | ({"size": int(size)} if size.isdecimal() else {}) for size, path in entries]
+    return web.json_response({"tree": tree, "truncated": False})
+
+
 @routes.get(REPO + "/git/matching-refs/{prefix:.+}")
 @needs("contents:read")
 async def list_refs(request):

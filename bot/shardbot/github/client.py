@@ -98,6 +98,12 @@ class Client:
         return Comparison(merge_base=found["merge_base_commit"]["sha"], paths=names if whole else None)
 
     @retried
+    def file_sizes(self, tree: str) -> dict[str, int]:
+        """By path within that tree. GitHub cuts a very long list short."""
+        found = self._unless_missing("GET", f"/git/trees/{tree}", recursive=1)
+        return {entry["path"]: entry["size"] for entry in (found["tree"] if found else ()) if "size" in entry}
+
+    @retried
     def can_write(self, login: str) -> bool:
         found = self._unless_missing("GET", f"/collaborators/{quote(login)}/permission")
         return found is not None and found["permission"] in ("admin", "maintain", "write")

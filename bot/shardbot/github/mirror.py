@@ -1,10 +1,11 @@
 """Pins a PR to commits, and fetches those with git: no history, and only the files that a review reads."""
 
 import contextlib
+import posixpath
 import shutil
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
@@ -15,7 +16,7 @@ from shardbot.github.client import Client
 from shardbot.github.records import Pull
 from shardbot.runner.watchdog import disk_bytes
 from shardbot.trees.changes import Change, blobs_to_read, read_change, touches_dtensor
-from shardbot.trees.git import Git, GitError, lines
+from shardbot.trees.git import Git, lines
 
 log = structlog.get_logger()
 
@@ -59,28 +60,28 @@ class Mirror:
         """Raises Outage for what may pass, and UsageError for what is wrong with the commits."""
         with self._holding(commits) as git:
             changed = git.changed(commits.trunk, commits.base) | git.changed(commits.base, commits.head)
-            trees = [blobs_to_read(git, commit, changed).values() for commit in (commits.base, commits.head)]
-            fits = self._fetch_files(git, {blob for tree in trees for blob in tree})
-            if not fits or any(git.total_size(tree) > self.max_sources_bytes for tree in trees):
-                shutil.rmtree(self.folder)
-                raise UsageError(f"This PR's Python files come to more than {self.max_sources_bytes >> 20} MiB")
+            base, head = (blobs_to_read(git, commit, changed) for commit in (commits.base, commits.head))
+            # git cannot tell a file's size without fetching it, and fetching one means unpacking it.
+            self._refuse_over_limit(self._size_on_github(git, commits.head, head.keys() & changed))
+            here = git.text("cat-file", "--batch-all-objects", "--batch-check=%(objectname)").split()
+            if missing := {*base.values(), *head.values()}.difference(here):
+                git.run(*_FETCH, stdin=lines(missing))
+            self._refuse_over_limit(max(git.total_size(base.values()), git.total_size(head.values())))
             try:
                 return read_change(self.folder, commits.base, commits.head, since=commits.trunk)
             except UsageError as error:  # Its message goes into a comment.
                 raise UsageError(str(error).replace(str(self.folder), self.client.repository)) from None
 
-    def _fetch_files(self, git: Git, blobs: set[str]) -> bool:
-        """All in one request. False if the download alone is larger than a base and a head may be together."""
-        most = 2 * self.max_sources_bytes
-        missing = blobs - set(git.text("cat-file", "--batch-all-objects", "--batch-check=%(objectname)").split())
-        try:
-            if missing:
-                replace(git, max_file_bytes=most).run(*_FETCH, stdin=lines(missing))
-        except GitError:
-            if any(pack.stat().st_size >= most for pack in self.folder.glob(".git/objects/pack/tmp_pack_*")):
-                return False
-            raise
-        return True
+    def _size_on_github(self, git: Git, commit: str, paths: set[str]) -> int:
+        if not paths:
+            return 0
+        folder = posixpath.commonpath([posixpath.dirname(path) for path in paths])
+        sizes = self.client.file_sizes(git.text("rev-parse", f"{commit}:{folder}"))
+        return sum(size for name, size in sizes.items() if posixpath.join(folder, name) in paths)
+
+    def _refuse_over_limit(self, size: int) -> None:
+        if size > self.max_sources_bytes:
+            raise UsageError(f"This PR's Python files come to more than {self.max_sources_bytes >> 20} MiB")
 
     @contextlib.contextmanager
     def _holding(self, commits: Commits) -> Iterator[Git]:

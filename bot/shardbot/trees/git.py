@@ -20,12 +20,9 @@ class Git:
     folder: Path
     env: Mapping[str, str] = field(default_factory=dict)
     seconds: float | None = None
-    max_file_bytes: int | None = None
-    """Of any file that git writes, such as the pack of a fetch."""
 
     def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        limit = ["prlimit", f"--fsize={self.max_file_bytes}", "--core=0"] if self.max_file_bytes else []
-        command = [*limit, "git", "-C", str(self.folder), "-c", "gc.autoDetach=false", *arguments]
+        command = ["git", "-C", str(self.folder), "-c", "gc.autoDetach=false", *arguments]
         env = {**os.environ, **self.env, "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
         try:
             done = subprocess.run(command, input=stdin, env=env, capture_output=True, timeout=self.seconds, check=False)
