@@ -14,6 +14,8 @@ from tests.xfails.sample import TENSOR_OPS, TEST_FILE, add_replicating_strategy,
 
 RULES = "torch/distributed/tensor/_ops/_math_ops.py"
 RIGHT, WRONG = 'aten.amin.default: "min"', 'aten.amin.default: "max"'
+POINTWISE, HARDSHRINK = "torch/distributed/tensor/_ops/_pointwise_ops.py", "    aten.hardshrink.default,\n"
+AFTER_FLIP = "\n\n\n@register_single_dim_strategy(\n    [aten._fft"
 PATIENCE_SECONDS = 1800
 
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -43,6 +45,8 @@ def show_result(bot, number, head, *, expected):
 
 def make_mistakes(checkout):
     checkout.edit(RULES, RIGHT, WRONG)
+    checkout.edit(POINTWISE, HARDSHRINK, f"{HARDSHRINK}    aten.hardsigmoid.default,\n")  # It never decreases.
+    checkout.edit(TENSOR_OPS, f" + _pass_through_partials(){AFTER_FLIP}", AFTER_FLIP)
     add_replicating_strategy(checkout, "aten.put.default")  # Its xfail entry stays, though its tests now pass.
     # This one's entry goes, which also switches on its unbacked test, and that cannot tell whether a size is below 4.
     add_replicating_strategy(checkout, "aten.renorm.default")
@@ -52,7 +56,7 @@ def make_mistakes(checkout):
 
 
 def apply_patch(checkout, comment):
-    patch = re.search(r"^```diff\n(.*?)^```$", comment, re.DOTALL | re.MULTILINE)
+    patch = re.search(r"^```diff\n((?:diff |--- ).*?)^```$", comment, re.DOTALL | re.MULTILINE)
     if patch is None:
         raise SystemExit("The comment should have had a patch for the xfail lists.")
     (file := checkout.root.parent / "xfails.patch").write_text(patch[1])
@@ -69,9 +73,9 @@ def play(folder):
     problem = Sandbox().problem()
     step("Starting a stand-in for GitHub on loopback, and `shardbot serve` in blocking mode")
     console.print(f"The sandbox is off, because {problem}." if problem else "PR code will run under bubblewrap.")
-    settings = {"mode": "blocking", "sandbox": "off" if problem else "on"}
+    settings = {"mode": "blocking", "sandbox": "off" if problem else "on", "budget": 10}
     with StandIn(checkout.root) as github, Service(github, folder / "bot", **settings) as bot:
-        step("Opening a PR that reduces amin across ranks with max, and gives put and renorm a rule")
+        step("Opening a PR that reduces amin across ranks with max, and changes the rules of four more ops")
         console.print("The first run on a machine takes a few minutes, because it records OpInfo's calls.")
         make_mistakes(checkout)
         number = github.open_pull(head := checkout.commit("Change some rules"))

@@ -1,1 +1,1 @@
-"""The merge gate for PyTorch DTensor sharding rules. Never imports torch."""
+"""The merge gate for PyTorch DTensor. Never imports torch."""

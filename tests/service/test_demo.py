@@ -13,6 +13,8 @@ def test_the_demo_blocks_a_wrong_rule_answers_a_command_and_passes_the_fix():
     blocked, reply, fixed = done.stdout.split("==>")[-3:]
     assert re.search(r"Blocked: `amin`.* now gives? wrong values", blocked)
     assert all(words in blocked for words in ("unexpected success", "unbacked-symint", "```diff", "MISMATCH"))
+    assert re.search(r"hardsigmoid\n\+ +P\(max", blocked)
+    assert re.search(r"flip\n- +P\(sum", blocked)
     assert "| `amax` |" in reply
     assert "No new incorrect results" in fixed
     assert "no xfail edits needed" in fixed

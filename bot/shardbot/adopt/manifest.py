@@ -9,7 +9,7 @@ EVENTS = ("pull_request", "issue_comment")  # The Re-run button's events come wi
 def manifest(name: str, public_url: str, *, merge_queue: bool = False) -> dict[str, Any]:
     return {
         "name": name,
-        "description": "Checks the DTensor sharding rules that a pull request changes.",
+        "description": "Checks what a pull request changes in DTensor.",
         "url": public_url,
         "hook_attributes": {"url": f"{public_url}/webhook"},
         "public": False,

@@ -69,4 +69,4 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="shardbot")
 def main() -> None:
-    """The merge gate for PyTorch DTensor sharding rules."""
+    """The merge gate for PyTorch DTensor."""

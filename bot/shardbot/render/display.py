@@ -112,6 +112,6 @@ def _annotation(finding: Finding, source: SourceLine, policy: Policy) -> Annotat
         path=source.path[:1000],
         line=source.line,
         level="failure" if finding.blocking and not policy.advisory else "warning",
-        title=one_line(f"Incorrect sharding rule in {short_name(finding.op)}: {finding.rule}", MAX_TITLE),
+        title=one_line(f"Incorrect result in {short_name(finding.op)}: {finding.rule}", MAX_TITLE),
         message=message,
     )
