@@ -86,7 +86,8 @@ def needs_index(reach: Reach, base: Registry, head: Registry) -> list[Edit]:
     """The edits that the registry cannot tie to ops: those in dispatch itself, and those that no rule uses."""
     core = {side.definitions[at].name.partition(".<locals>")[0] for side in (base, head) for at in side.core}
     in_rules = {d.name.partition(".<locals>")[0] for side in (base, head) for d in side.definitions if d.entry} - core
-    return [edit for edit in reach.by_cases if edit.function not in in_rules]
+    fill_tables = [edit for edit in reach.on_import if edit.function and edit.function not in core]
+    return [edit for edit in reach.by_cases if edit.function not in in_rules and edit not in fill_tables]
 
 
 def by_index(
