@@ -15,15 +15,14 @@ from tests.standin import StandIn
 from tests.standin.service import ROOT
 
 
-def test_a_command_on_a_wrong_rule_goes_through_the_sandbox_to_a_failing_check(tmp_path):
+def test_a_wrong_rule_goes_through_the_sandbox_to_a_failing_check(tmp_path):
     require_sandbox()
     with StandIn(Checkout(tmp_path / "origin").root) as github:
         number, head = open_wrong_pull(github)
-        github.comment(number, "@shardbot validate aten.amin.default")
         Run(tmp_path, github=github, settings="mode = 'blocking'\ndevice = 'cpu'", shell=True).all()
-        reply = github.comments_on(number)[-1]["body"]
-    assert "Blocked" in reply
-    assert "MISMATCH" in reply
+        [comment] = github.bot_comments(number)
+    assert "Blocked" in comment["body"]
+    assert "MISMATCH" in comment["body"]
     assert github.check_on(head)["conclusion"] == "failure"
 
 
