@@ -10,7 +10,14 @@ import logging
 
 from shardbot_validator import coverage
 
-_PRELOADED = ("checks.checking", "checks.witnesses", "checks.confirmation", "checks.oracle", "registry", "self_test")
+_PRELOADED = (
+    "checks.checking",
+    "checks.witnesses",
+    "checks.confirmation",
+    "checks.missing.search",
+    "registry",
+    "self_test",
+)
 produced: dict[str, str] = {}
 """The placement that each producer leaves. Chained cases depend on it, whatever their op."""
 executed_on_import: list[str] = []

@@ -5,6 +5,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from shardbot_validator.results import Answer, Cases, Checked, Json, Plan, RecordedCalls, Registry, Symptom, Witness
 from shardbot_validator.scope import Device, Scope
+from shardbot_validator.strategies import FoundRules
 
 Reply = TypeVar("Reply")
 
@@ -162,7 +163,7 @@ class Check(Task[list[Checked]]):
 class FindMissing(Task[dict[str, str]]):
     """The rules that hold though DTensor lacks them, each with its condition or an empty text. Runs plain ops only."""
 
-    handler = "checks.oracle:missing_rules"
+    handler = "checks.missing.search:missing_rules"
     plan: Cases
     without_a_rule: list[str]
     """The ids of the cases in which DTensor communicated, or said that it has no rule."""
@@ -186,3 +187,14 @@ class Confirm(Task[list[Answer]]):
 
     handler = "checks.confirmation:confirm"
     faults: list[tuple[Cases, Symptom]]
+
+
+@dataclass(frozen=True)
+class FindRules(Task[FoundRules]):
+    """The general rules that a strategy could state. Runs plain ops only."""
+
+    handler = "checks.missing.search:general_rules"
+    plan: Cases
+    without_a_rule: list[str] | None
+    """As for `FindMissing`. None to find every rule, whatever DTensor has."""
+    scope: Scope

@@ -18,6 +18,7 @@ OUR_FAILURE = 3
 _COMMANDS = {
     "validate": "review",
     "diff": "review",
+    "suggest": "suggest",
     "serve": "service",
     "worker": "service",
     "setup": "adopt",

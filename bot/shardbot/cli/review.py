@@ -103,7 +103,7 @@ def _options(given: dict[str, Any], ops: tuple[str, ...]) -> Options:
 
 
 @contextlib.contextmanager
-def _host(given: dict[str, Any]) -> Iterator[Host]:
+def open_host(given: dict[str, Any]) -> Iterator[Host]:
     level = logging.ERROR if given["quiet"] else max(logging.DEBUG, logging.WARNING - 10 * given["verbose"])
     logging.basicConfig(level=level, format="%(levelname)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # Unwinds, and so ends the validators.
@@ -168,7 +168,7 @@ def validate(
     if not (options.ops or options.all_registered or summary or report_full):
         raise UsageError("name an op, such as `shardbot validate squeeze`, or pass --all-registered")
     change = read_change(given["repo"], rev or "HEAD", rev) if given["repo"] else None
-    with _host(given) as host:
+    with open_host(given) as host:
         if summary or report_full:
             try:
                 print_registry(read_registry(change, options, host), Console(), listing=report_full)
@@ -216,7 +216,7 @@ def diff(
     Exits 1 only if a result is newly incorrect, and 3 if that could not be told.
     """
     options, repo = _options(given, given["named"]), given["repo"] or Path()
-    with _host(given) as host:
+    with open_host(given) as host:
         if base_python and head_python and not (base or head or fix or given["repo"]):
             if only_list:
                 _list(lambda: planned(pair_of_builds(base_python, head_python, options, host), options, host))

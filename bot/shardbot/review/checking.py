@@ -198,6 +198,9 @@ class Checker:
             if own.ran >= own.planned and not own.lost
         }
         plans = self._plans(ran_whole)
+        longer = [target.subject for target in ran_whole]
+        longer = [own for own in longer if own.cases_once_registered > own.workload.cases]
+        plans |= self.planner.plan({own.name: own.cases_once_registered for own in longer})
 
         def search(name: str) -> None:
             shown, plan, found = self.shown[name], plans[name], dict[tuple[str, ...], dict[str, str]]()

@@ -40,6 +40,11 @@ class Subject:
     rule_name: str = ""
     """Shared by the subjects that one edit would fix."""
 
+    @property
+    def cases_once_registered(self) -> int:
+        """A rule that an op lacks must survive all the cases that the op would get with it."""
+        return (_FUNCTIONAL if self.workload is _DECOMPOSED else self.workload).cases
+
 
 class Subjects:
     def __init__(self, options: Options, *registries: Registry) -> None:

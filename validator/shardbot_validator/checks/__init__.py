@@ -1,1 +1,1 @@
-"""Running cases: rank simulation, comparison, the oracle, shrinking and confirmation."""
+"""Running cases: rank simulation, comparison, missing rules, shrinking and confirmation."""
