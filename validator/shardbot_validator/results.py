@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from shardbot_validator.report.rules import Collective, Counterexample, Excuse, Needs, Position, SourceLine
+from shardbot_validator.report.rules import Collective, Counterexample, Excuse, Needs, OpResult, Position, SourceLine
 from shardbot_validator.scope import Device
 
 SOME_RANKS = "raises on some ranks only, which hangs a real job"
 NO_KERNEL = "the plain op has no kernel here"
 GUARD = "a data-dependent guard"
+MAX_TRACED_ELEMENTS = 1 << 24
 
 Json = dict[str, Any]
 CaseStatus = Literal["correct", "communicates", "incorrect", "refuses", "crashes", "lost"]
@@ -124,6 +125,34 @@ class Witness:
     rarity: int
     example: Counterexample
     repro: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedFault:
+    """A call of a real run whose result was wrong."""
+
+    op: str
+    rule: str
+    detail: str
+    source: SourceLine | None
+    witness: Witness | None
+    """A small case that real ranks get wrong in the same way."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traced:
+    ops: list[OpResult] = field(default_factory=list)
+    faults: list[TracedFault] = field(default_factory=list)
+    """In the order of the run."""
+    not_compared: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each reason, the number of distinct calls of each op."""
+    failure: str | None = None
+
+    @property
+    def why_undecided(self) -> str | None:
+        if self.failure or any(row.cases for row in self.ops):
+            return self.failure or next((f"{row.op} gave {row.lost}" for row in self.ops if row.lost), None)
+        return f"no call was compared: {'; '.join(self.not_compared)}" if self.ops else "no op ran on a DTensor"
 
 
 @dataclass(frozen=True, kw_only=True)

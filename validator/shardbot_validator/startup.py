@@ -45,7 +45,8 @@ def load_harness() -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     if not torch.cuda.is_available():
         # Fake tensors pretend that there is a device. Autograd counts devices once, and its threads forbid forking.
-        torch.ones((), requires_grad=True).backward()
+        with contextlib.suppress(RuntimeError):  # In a fork of a user's process, it has counted them already.
+            torch.ones((), requires_grad=True).backward()
     fake_process_group()
     mesh = init_device_mesh("cpu", (2,))
     for name, producer in PRODUCERS.items():

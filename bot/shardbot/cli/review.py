@@ -40,6 +40,22 @@ _WRITERS: dict[str, Callable[[Report], str]] = {"json": dump_report, "markdown":
 _POSITIVE = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
+_OUTPUT = [
+    click.option(
+        "--show-repro",
+        type=int,
+        is_flag=False,
+        flag_value=1,
+        default=0,
+        metavar="[N]",
+        help="Print N repros per op; -1 for all.",
+    ),
+    click.option("--json", type=_FILE, help="Write the report as JSON."),
+    click.option("--markdown", type=_FILE, help="Write the report as a PR comment."),
+    click.option("--html", type=_FILE, help="Write the report as one self-contained page."),
+    click.option("-v", "--verbose", count=True, help="Log more; twice for the validator's own output."),
+    click.option("-q", "--quiet", is_flag=True, help="No progress bar, and only errors in the log."),
+]
 _SHARED = [
     click.option("--op", "named", multiple=True, metavar="OP,...", help="Op names or globs."),
     click.option("--all-registered", is_flag=True, help="Every overload that has a rule or a decomposition."),
@@ -62,42 +78,39 @@ _SHARED = [
     click.option(
         "--allow-composite", is_flag=True, help="In the pytorch profile, use samples that make several calls."
     ),
-    click.option(
-        "--show-repro",
-        type=int,
-        is_flag=False,
-        flag_value=1,
-        default=0,
-        metavar="[N]",
-        help="Print N repros per op; -1 for all.",
-    ),
     click.option("--seed", type=int, default=0, show_default=True),
     click.option("--jobs", type=_POSITIVE, help="Ops checked at once.  [default: one per core]"),
     click.option(
         "--op-seconds", type=_POSITIVE, default=Options.op_seconds, show_default=True, help="CPU limit per op."
     ),
     click.option("--xfails/--no-xfails", default=True, help="Run the checkout's xfail tests."),
-    click.option("--json", type=_FILE, help="Write the report as JSON."),
-    click.option("--markdown", type=_FILE, help="Write the report as a PR comment."),
-    click.option("--html", type=_FILE, help="Write the report as one self-contained page."),
-    click.option("-v", "--verbose", count=True, help="Log more; twice for the validator's own output."),
-    click.option("-q", "--quiet", is_flag=True, help="No progress bar, and only errors in the log."),
 ]
 
 
+def with_output_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OUTPUT):
+        command = option(command)
+    return command
+
+
 def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    command = with_output_options(command)
     for option in reversed(_SHARED):
         command = option(command)
     return command
 
 
-def _options(given: dict[str, Any], ops: tuple[str, ...]) -> Options:
+def check_outputs(given: dict[str, Any]) -> None:
     for name in _WRITERS:
         # Checked first, so that a long run is not lost to a typo.
         if path := given[name]:
             place = path if os.path.exists(path) else path.parent  # noqa: PTH110
             if not (os.access(place, os.W_OK) and (place == path or place.is_dir())):
                 raise UsageError(f"--{name}: cannot write {path}")
+
+
+def _options(given: dict[str, Any], ops: tuple[str, ...]) -> Options:
+    check_outputs(given)
     ops = ops or ((given["load"],) if given.get("load") else ())
     return Options(ops=ops, **{option.name: given[option.name] for option in fields(Options) if option.name in given})
 
@@ -129,7 +142,7 @@ def open_host(given: dict[str, Any]) -> Iterator[Host]:
             host.cancelled.set()
 
 
-def _finish(report: Report, given: dict[str, Any]) -> NoReturn:
+def finish(report: Report, given: dict[str, Any]) -> NoReturn:
     for name, write in _WRITERS.items():
         if given[name]:
             given[name].write_text(write(report), encoding="utf-8")
@@ -177,7 +190,7 @@ def validate(
             if not (options.ops or options.all_registered):
                 return
         report = validate_ops(change, options, host, budget=budget)
-    _finish(report, given)
+    finish(report, given)
 
 
 @click.command()
@@ -229,7 +242,7 @@ def diff(
         else:
             raise UsageError("pass either --base REV [--head REV], or both --base-python and --head-python")
     try:
-        _finish(report, given)
+        finish(report, given)
     finally:
         if fix and report.xfail_patch:
             apply_patch(repo, report.xfail_patch)

@@ -10,7 +10,7 @@ import torch
 
 from shardbot_validator.internals import private
 from shardbot_validator.internals.dtensor import rule_tables
-from shardbot_validator.internals.ops import OpOverload, is_composite, overload
+from shardbot_validator.internals.ops import OpOverload, OpOverloadPacket, is_composite, overload
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 _DEEPEST_WRAPPER = 5
@@ -31,6 +31,16 @@ def is_in_torch(file: str) -> bool:
 def defined_ops() -> set[str]:
     names = private("torch._C:_dispatch_get_all_op_names")()
     return {name.replace("::", ".") + ("" if "." in name else ".default") for name in names}
+
+
+def overload_for(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The overload that a call of an overload, a packet or a `custom_op` means."""
+    op = getattr(op, "_opoverload", op) if not isinstance(op, OpOverloadPacket) else op
+    if isinstance(op, OpOverloadPacket):
+        return getattr(op, private("torch._C:_jit_resolve_packet")(op._qualified_op_name, *args, **kwargs))
+    if not isinstance(op, OpOverload):
+        raise TypeError(f"expected an op of torch.ops or a custom_op, not {op!r}")
+    return op
 
 
 def rule_entries() -> dict[tuple[str, str], Any]:

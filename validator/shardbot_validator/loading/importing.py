@@ -28,7 +28,7 @@ def where_it_raised(error: BaseException) -> str:
         if not (library.is_in_torch(frame.filename) or frame.filename.startswith((ours, "<")))
         and "importlib" not in frame.filename
     ]
-    return f"{type(error).__name__}: {error}{''.join(frames[-1:])}"
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:400]}{''.join(frames[-1:])}"
 
 
 def _source(op: str, entry: Any, module: ModuleType, start: str) -> SourceLine:

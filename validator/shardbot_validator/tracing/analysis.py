@@ -1,0 +1,157 @@
+"""From the ranks' notes to what a traced run shows: a row for each op, and its faults in the order of the run."""
+
+import contextlib
+import functools
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from shardbot_validator import startup
+from shardbot_validator.checks.apart import ForkFailed, in_a_fork, start_afresh
+from shardbot_validator.checks.confirmation import confirm
+from shardbot_validator.checks.rank import Failure
+from shardbot_validator.checks.witnesses import evidence
+from shardbot_validator.loading.excerpt import with_own_rule
+from shardbot_validator.report.rules import OpResult, SourceLine
+from shardbot_validator.results import Traced, TracedFault, Witness
+from shardbot_validator.tracing.joining import Joined, NotCompared, joined, read_notes
+from shardbot_validator.tracing.recording import Note
+from shardbot_validator.tracing.replaying import small_witnesses
+from shardbot_validator.tracing.rounding import Deviation, deviation_of
+
+_SECONDS, _SECONDS_PER_FAULT = 3600, 300
+_MOST_REPLAYED = 8
+"""Of the calls that are certainly wrong, and as many of those in doubt."""
+_MOST_EARLIER = 2
+
+
+@dataclass
+class _Row:
+    right: list[str] = field(default_factory=list)
+    """The rule of each call."""
+    wrong: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    first: Note | None = None
+    lost: str | None = None
+
+
+def _relative(source: SourceLine | None, start: Path) -> SourceLine | None:
+    if source is None or not (file := start / source.path).is_relative_to(start):
+        return source
+    return replace(source, path=str(file.relative_to(start)))
+
+
+def _confirmed(call: Joined, deviation: Deviation, earlier: list[dict[str, Any]]) -> Witness | None:
+    """Raises ForkFailed."""
+    for form in in_a_fork(lambda: small_witnesses(call, deviation, earlier), _SECONDS_PER_FAULT):
+        if in_a_fork(functools.partial(confirm, [(form.case, form.symptom)]), _SECONDS_PER_FAULT) == ["mismatch"]:
+            return replace(form, repro=with_own_rule(form.repro, call.note.op))
+    return None
+
+
+def _detail(call: Joined, deviation: Deviation, witness: Witness | None) -> str:
+    detail = deviation.problem + (f" (output {deviation.output})" if len(call.outputs) > 1 else "")
+    if witness:
+        return witness.detail if witness.symptom.problem == deviation.problem else detail
+    values = (
+        ""
+        if deviation.actual is None
+        else ": expected {}, got {}".format(*evidence(deviation.expected, deviation.actual))
+    )
+    return f"{detail}{values}; no small repro was found"
+
+
+class _Analysis:
+    def __init__(self, start: Path) -> None:
+        self._start = start
+        self._rows: dict[str, _Row] = defaultdict(_Row)
+        self._suspects: list[tuple[Joined, Deviation]] = []
+        self._arguments: dict[str, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
+        self._faults: dict[tuple[str, str], TracedFault] = {}
+        self._replays = Counter[bool]()
+
+    @staticmethod
+    def _tensors_of(call: Joined) -> str:
+        return repr([call.note.op, call.labels, [(name, t.shape) for name, t in call.call.named_tensors]])
+
+    def compare(self, notes: dict[int, Note]) -> None:
+        note = notes[min(notes)]
+        row = self._rows[note.op]
+        row.first = min(row.first or note, replace(note, inputs=[], outputs=[]), key=lambda own: own.number)
+        try:
+            call = joined(notes)
+            self._arguments[self._tensors_of(call)].append((note.number, note.given))
+            if deviation := deviation_of(call):
+                self._suspects.append((call, deviation))
+            else:
+                row.right.append(call.rule)
+        except NotCompared as why:
+            row.skipped[str(why)] += 1
+        except Exception as error:  # It must not cost the other calls their results.
+            row.lost = Failure.of(error, is_ours=True).text
+            row.skipped[row.lost] += 1
+
+    def _look_into(self, call: Joined, deviation: Deviation) -> None:
+        note, row, witness, is_replayed = call.note, self._rows[call.note.op], None, False
+        if (note.op, call.rule) in self._faults:
+            row.wrong += 1
+            return
+        if self._replays[deviation.is_certain] < _MOST_REPLAYED:
+            if not self._replays:
+                startup.load_harness()
+            self._replays[deviation.is_certain] += 1
+            before = sorted(
+                (entry for entry in self._arguments[self._tensors_of(call)] if entry[0] < note.number),
+                key=lambda entry: entry[0],
+            )
+            with contextlib.suppress(ForkFailed):
+                witness, is_replayed = _confirmed(call, deviation, [given for _, given in before[:_MOST_EARLIER]]), True
+        if witness or deviation.is_certain:
+            row.wrong += 1
+            self._faults[note.op, call.rule] = TracedFault(
+                op=note.op,
+                rule=call.rule,
+                detail=_detail(call, deviation, witness),
+                source=_relative(note.source, self._start),
+                witness=witness,
+            )
+        else:
+            then = "a small case is right" if is_replayed else "it was not tried on a small case"
+            row.skipped[f"it differs by what rounding or ties could explain, and {then}"] += 1
+
+    def _result(self, op: str, row: _Row) -> OpResult:
+        wrong = {rule for own, rule in self._faults if own == op}
+        return OpResult(
+            op=op,
+            correct=len(row.right),
+            correct_rules=sorted(set(row.right) - wrong),
+            incorrect=len(wrong),
+            lost=row.lost,
+            cases=len(row.right) + row.wrong,
+            not_checked=None if row.right or row.wrong else row.skipped.most_common(1)[0][0],
+            source=_relative(row.first.source, self._start) if row.first else None,
+        )
+
+    def conclude(self) -> Traced:
+        for call, deviation in sorted(self._suspects, key=lambda suspect: suspect[0].note.number):
+            self._look_into(call, deviation)
+        skipped: dict[str, dict[str, int]] = defaultdict(dict)
+        for op, row in sorted(self._rows.items()):
+            for why, count in row.skipped.items():
+                skipped[why][op] = count
+        rows = [self._result(op, row) for op, row in sorted(self._rows.items())]
+        return Traced(ops=rows, faults=list(self._faults.values()), not_compared=dict(skipped))
+
+
+def analyse(folder: Path, start: Path) -> Traced:
+    """Leaves this process as it is. Source lines are given relative to `start`. Raises ForkFailed."""
+
+    def apart() -> Traced:
+        start_afresh()
+        analysis = _Analysis(start)
+        for notes in read_notes(folder):
+            analysis.compare(notes)
+        return analysis.conclude()
+
+    return in_a_fork(apart, _SECONDS)
