@@ -33,7 +33,7 @@ def pick(x: Tensor, rows: Tensor) -> Tensor:
 
 @define
 def project(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch.addmm(bias, x, weight.T)
+    return torch.addmm(bias, x, weight.t())
 
 
 def shapes(call):
