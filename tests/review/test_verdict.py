@@ -48,6 +48,12 @@ def test_lost_work_is_no_pass_and_hides_no_block():
     assert decide(report(lost, findings=[blocking])).verdict == "fail"
 
 
+def test_a_block_keeps_the_failure_of_the_self_test_for_when_it_is_waived():
+    blocking = Finding(id="a", op=OP, kind="incorrect", rule="S(0) -> R", blocking=True)
+    blocked = decide(report(findings=[blocking], undecided_because="shardbot needs updating"))
+    assert (blocked.verdict, decide(replace(blocked, findings=[])).verdict) == ("fail", "undecided")
+
+
 def test_a_change_of_which_no_case_executed_any_is_no_pass_unless_another_part_did():
     first, second = SourceLine("a.py", 1), SourceLine("a.py", 2)
     none, some = (

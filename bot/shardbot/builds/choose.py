@@ -10,7 +10,8 @@ from filelock import FileLock
 from shardbot.builds.history import History
 from shardbot.builds.index import VERSION_FILE, Wheel, built_from, git_version, list_wheels
 from shardbot.builds.settings import BuildChoice, BuildSettings, NoBuildFits
-from shardbot.runner.cache import Cache, digest
+from shardbot.digests import digest
+from shardbot.runner.cache import Cache
 from shardbot.trees.changes import Change
 
 _CANDIDATES = 8

@@ -20,8 +20,8 @@ import psutil
 
 from shardbot.builds.kept import KeptEnvironments
 from shardbot.builds.settings import BuildSettings, NoBuildFits
+from shardbot.digests import digest
 from shardbot.errors import Cancelled, Outage
-from shardbot.runner.cache import digest
 from shardbot.runner.host import Host, Launcher, launch_directly
 from shardbot.runner.sandbox import Limits, Sandbox
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from shardbot.runner.cache import digest
+from shardbot.digests import digest
 
 Sha = Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
 Number = Annotated[int, Field(gt=0, lt=1 << 63)]

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from shardbot.digests import digest
 from shardbot.review.checking import OnOneTree, Shown
 from shardbot.review.faults import is_implied
 from shardbot.review.schedule import Target
-from shardbot.runner.cache import digest
 from shardbot_validator.report.rules import Cell, Counts, Finding, Kind, Novelty, OpResult, SourceLine, Status
 from shardbot_validator.results import GUARD, SOME_RANKS, CaseResult, Witness
 

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from shardbot.digests import digest
 from shardbot.review.checking import Shown
 from shardbot.review.findings import is_placed
-from shardbot.runner.cache import digest
 from shardbot_validator.report.rules import RuleChange, RuleChangeKind
 from shardbot_validator.results import CaseResult
 

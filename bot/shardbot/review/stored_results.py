@@ -8,8 +8,9 @@ import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from shardbot.digests import digest
 from shardbot.review.statements import read_source
-from shardbot.runner.cache import Cache, digest
+from shardbot.runner.cache import Cache
 from shardbot.runner.server import parse
 from shardbot.trees.changes import DTENSOR
 from shardbot.trees.overlay import Tree

@@ -40,7 +40,9 @@ def decide(report: Report, *, xfails_block: bool = False) -> Report:
         fails |= any(change.blocking for change in report.rule_changes)
         fails |= xfails_block and any(flip.change == "new" for flip in report.xfails)
     if fails:
-        return replace(report, verdict="fail", undecided_because=None)
+        # A waiver may yet lift the block, and then a failed self-test must still count.
+        because = None if report.undecided_because == _gaps(report) else report.undecided_because
+        return replace(report, verdict="fail", undecided_because=because)
     because = report.undecided_because or _gaps(report)
     return replace(report, verdict="undecided" if because else "pass", undecided_because=because or None)
 

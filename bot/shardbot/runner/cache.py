@@ -11,14 +11,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import shardbot_validator
+from shardbot.digests import digest
+from shardbot.trees.overlay import VALIDATOR
 
-VALIDATOR = Path(shardbot_validator.__file__).parent
 LIMIT_BYTES = 1 << 30
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
 
 
 @functools.cache

@@ -19,9 +19,8 @@ from typing import IO, Any, TypeVar, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from shardbot.errors import Cancelled
-from shardbot.runner.cache import VALIDATOR
 from shardbot.runner.host import Host
-from shardbot.trees.overlay import Tree
+from shardbot.trees.overlay import VALIDATOR, Tree
 from shardbot_validator.server import WALL_PER_CPU_SECOND
 from shardbot_validator.tasks import Task
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import structlog
 
+from shardbot.digests import digest
 from shardbot.gate import decision as gate
 from shardbot.gate.decision import Decision, Memory, PullState
 from shardbot.gate.policy import Status
@@ -12,7 +13,6 @@ from shardbot.gate.stacks import Below
 from shardbot.github.connection import GitHubError
 from shardbot.github.events import PullEvent
 from shardbot.github.records import MergeGroup, Pull
-from shardbot.runner.cache import digest
 from shardbot.service import metrics, scheduling
 from shardbot.service.answers import Answers
 from shardbot.service.coordinator import Coordinator

@@ -14,11 +14,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import shardbot_validator
+from shardbot.digests import digest
 from shardbot.errors import UsageError
-from shardbot.runner.cache import VALIDATOR, digest
 from shardbot.trees.changes import DTENSOR, Change, Files
 from shardbot.trees.git import merge_file
 
+VALIDATOR = Path(shardbot_validator.__file__).parent
 _LOCATE = """
 import importlib.util, json, sys
 spec = importlib.util.find_spec("torch")

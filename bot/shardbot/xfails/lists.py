@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from shardbot.runner.cache import digest
+from shardbot.digests import digest
 from shardbot.trees.changes import TESTS
 from shardbot.trees.overlay import Tree
 from shardbot_validator.report.rules import SourceLine

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, TypeVar
 
+from shardbot.digests import digest
 from shardbot.errors import Cancelled
 from shardbot.options import Options
-from shardbot.runner.cache import Cache, digest
+from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
 from shardbot.runner.server import Server, ServerEnded, TaskFailed, parse, reply_type, start_server
