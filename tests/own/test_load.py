@@ -38,7 +38,12 @@ def test_a_finding_points_at_the_users_rule(ran):
     assert "def shards_the_normalised_dim" in Path(source["path"]).read_text().splitlines()[source["line"]]
 
 
-def test_a_repro_imports_the_file_by_its_module_name(ran, tmp_path):
+def test_a_repro_imports_the_file_by_its_module_name(ran):
+    assert "\nimport kernels " in ran.findings(op="kernels.bad_lookup.default")[0]["repro"]
+
+
+@pytest.mark.slow
+def test_a_repro_shows_the_fault(ran, tmp_path):
     (script := tmp_path / "repro.py").write_text(ran.findings(op="kernels.bad_lookup.default")[0]["repro"])
     env = os.environ | {"PYTHONPATH": str(KERNELS.parent), "PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=env, check=False)

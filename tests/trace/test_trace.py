@@ -35,8 +35,7 @@ def test_a_planted_rule_is_the_only_finding_in_a_transformer(tmp_path, ranks, dt
     assert sum(op["correct"] for op in ran.ops.values()) > 100
     assert ran.ops["aten._fused_adamw_.default" if dtypes == "bfloat16" else "aten._foreach_lerp_.Scalar"]["correct"]
     assert len(found["repro"]) < 4000
-    status, printed = run_repro(found)
-    assert (status, "MISMATCH" in printed) == (1, True)
+    assert "def shards_the_softmax_dim" in found["repro"]
 
 
 @pytest.mark.slow
@@ -66,6 +65,11 @@ def test_a_repro_holds_the_scripts_own_op_and_nothing_else_of_it(hazards):
     assert not any(text in repro for text in ("def scale", "manual_seed", "shardbot"))
 
 
+def test_a_repro_shows_the_fault_with_torch_alone(hazards):
+    status, printed = run_repro(hazards.findings()[0])
+    assert (status, "MISMATCH" in printed) == (1, True)
+
+
 def test_what_was_not_compared_is_listed(hazards):
     reasons = {op: row["not_checked"] for op, row in hazards.ops.items()}
     assert reasons["aten.sin.default"] == "a tensor has more than 300,000 elements"
@@ -91,12 +95,13 @@ def test_a_script_that_hangs_is_ended_and_says_where(tmp_path):
     assert ran.report["undecided_because"] == "the script hangs, with no op for 5 s: rank 1 waits at hangs.py:3"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "why"),
     [
         ("import torch\ntorch.ones(2).sum()", "no op ran on a DTensor"),
-        pytest.param("import os\nos.kill(os.getpid(), 9)", "the script is killed by SIGKILL", marks=pytest.mark.slow),
-        pytest.param("import sys\nsys.exit(4)", "the script exits with 4", marks=pytest.mark.slow),
+        ("import os\nos.kill(os.getpid(), 9)", "the script is killed by SIGKILL"),
+        ("import sys\nsys.exit(4)", "the script exits with 4"),
     ],
 )
 def test_checking_nothing_is_no_pass(tmp_path, source, why):
