@@ -1,6 +1,7 @@
 """Whether suggested strategies pass under seeds that never saw them: `python -m benchmarks.suggest PYTHON [OP...]`.
 
 The default ops have no rule in torch 2.16.0, and no decomposition either, which keeps the base cheap.
+They are ops for which `suggest` writes a strategy. It writes none for `searchsorted` or `replication_pad3d_backward`.
 """
 
 import sys
@@ -16,7 +17,7 @@ from shardbot_validator.report import Report
 
 OPS = (
     "aten.scatter_reduce.two",
-    "aten.searchsorted.Tensor",
+    "aten.copy.default",
     "aten.addbmm.default",
     "aten.hash_tensor.default",
     "aten.linalg_matrix_sqrth.default",
@@ -29,7 +30,7 @@ OPS = (
     "aten.hardshrink_backward.default",
     "aten.replication_pad1d_backward.default",
     "aten.replication_pad2d_backward.default",
-    "aten.replication_pad3d_backward.default",
+    "aten._cdist_backward.default",
 )
 OTHER_SEEDS = (1, 2, 3)
 
