@@ -10,7 +10,7 @@ from shardbot.review.faults import is_implied
 from shardbot.review.findings import Cause, finding
 from shardbot.review.reports import dump_report, load_report
 from shardbot.review.rule_changes import rule_changes
-from shardbot.review.verdict import decide, merge_parts
+from shardbot.review.verdict import ALWAYS_RAISES, decide, merge_parts
 from shardbot_validator.report import Effort, Report, Run
 from shardbot_validator.report.rules import Collective, Finding, OpResult, SourceLine
 from shardbot_validator.results import CaseResult, Witness
@@ -38,6 +38,12 @@ def test_a_required_op_must_be_checked_in_one_of_its_overloads_whichever_part_ha
     assert decide(report(unchecked)).undecided_because == "sum: no samples"
     assert decide(report(unchecked, checked)).verdict == "pass"
     assert merge_parts([decide(report(unchecked)), decide(report(checked))]).verdict == "pass"
+
+
+def test_a_named_op_that_always_raises_is_a_fault_and_no_pass():
+    raising = Finding(id="a", op=OP, kind="refuses", rule="R -> ?", detail=f"{ALWAYS_RAISES}: KeyError")
+    decided = decide(report(OpResult(op=OP, required_by="sum"), findings=[raising], command="validate"))
+    assert decided.undecided_because == "sum: it has a rule, and always raises: KeyError"
 
 
 def test_lost_work_is_no_pass_and_hides_no_block():

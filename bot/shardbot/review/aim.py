@@ -1,5 +1,6 @@
 """From a change to the subjects worth checking, and how strongly each is tied to it."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -56,6 +57,16 @@ def by_registry(affected: Affected, subjects: Subjects, edits: Edits | None) -> 
             at_least_one_step=op in affected.own,
             needs_no_line=affected.through.get(op, op) in affected.by_tables,
         )
+
+
+def by_name(reach: Reach, edits: Edits, subjects: Subjects) -> Iterator[Target]:
+    """Only a GPU runs the random subject, so the index, which is learnt on the CPU, cannot know what it executes."""
+    for edit in reach.by_cases:
+        own = [statement.text for statement in edits.statements_of(edit) if statement.line == edit.at.line]
+        if re.search(r"(?<![a-z])(rand|rng)", " ".join([edit.at.path, edit.function, *own]), re.IGNORECASE):
+            why = f"{edit.function or edit.at.path} changed, which is about random numbers"
+            yield Target(subject=subjects["dtensor.random"], why=why, weight=_OWN, at_least_one_step=True)
+            return
 
 
 def _callers(name: str, edits: Edits, index: Index) -> int:

@@ -8,6 +8,7 @@ from shardbot.digests import digest
 from shardbot.review.checking import OnOneTree, Shown
 from shardbot.review.faults import is_implied
 from shardbot.review.schedule import Target
+from shardbot.review.verdict import ALWAYS_RAISES
 from shardbot_validator.report.rules import Cell, Counts, Finding, Kind, Novelty, OpResult, SourceLine, Status
 from shardbot_validator.results import GUARD, SOME_RANKS, CaseResult, Witness
 
@@ -61,9 +62,7 @@ def refusals(name: str, cause: Cause, shown: Shown, *, is_diff: bool, has_rule: 
         yield from (finding(name, cause, "refuses", rule, None, error) for rule, error in _hangs(shown.head).items())
         if _always_raises(shown.head, has_rule=has_rule):
             first = min(shown.head.results.values(), key=lambda result: (set(result.inputs) != {"R"}, result.size))
-            yield finding(
-                name, cause, "refuses", first.rule, None, f"it has a rule, and always raises: {first.problem}"
-            )
+            yield finding(name, cause, "refuses", first.rule, None, f"{ALWAYS_RAISES}: {first.problem}")
         guards = {result.rule: result for result in shown.head.results.values() if result.problem.startswith(GUARD)}
         yield from (
             finding(name, replace(cause, source=r.frame), "refuses", rule, None, r.problem)
@@ -138,7 +137,7 @@ def row(target: Target, shown: Shown, findings: list[Finding], *, is_diff: bool)
     before = _cells(shown.base, at_base)
     # Where it worked at base, or has a rule that always raises, refusing is a result.
     refusing_is_a_result = any(r.compared for r in shown.base.results.values()) or any(
-        "always raises" in f.detail for f in findings
+        f.detail.startswith(ALWAYS_RAISES) for f in findings
     )
     is_result = refusing_is_a_result and any(result.status == "refuses" for result in shown.head.results.values())
     return OpResult(

@@ -77,6 +77,7 @@ class Impact:
         if why := self.anywhere or (None if found else self.affected.core):
             words, each = edits.nearby_words if edits else set(), edits is None or self._options.all_registered
             found += aim.everywhere(why, self._everything(), subjects, pair.head_registry, words, each=each)
+        found += aim.by_name(self.reach, edits, subjects) if edits else []
         strongest: dict[str, Target] = {}
         for target in found:
             first = strongest.setdefault(target.subject.name, target)

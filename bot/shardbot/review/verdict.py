@@ -5,13 +5,16 @@ from dataclasses import replace
 
 from shardbot_validator.report import Effort, Report
 
+ALWAYS_RAISES = "it has a rule, and always raises"
 EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
 
 
 def _unchecked(report: Report) -> str:
     """The names that had to be checked and were not, in any overload, with the reasons."""
-    checked = {op.required_by for op in report.ops if op.not_checked is None}
-    reasons = {op.required_by: op.not_checked for op in report.ops if op.required_by and op.required_by not in checked}
+    raising = {found.op: found.detail for found in report.findings if found.detail.startswith(ALWAYS_RAISES)}
+    why = {op.op: op.not_checked or raising.get(op.op) for op in report.ops}
+    checked = {op.required_by for op in report.ops if why[op.op] is None}
+    reasons = {op.required_by: why[op.op] for op in report.ops if op.required_by and op.required_by not in checked}
     return "; ".join(f"{name}: {why}" for name, why in list(reasons.items())[:5])
 
 
