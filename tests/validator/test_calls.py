@@ -69,6 +69,7 @@ def test_one_sample_is_varied_over_dims_flags_dtypes_and_shapes(sums):
 
 def test_choices_are_also_varied_together(sums):
     assert any(call.value("keepdim") and call.value("dim") != [0] for call in calls(sums))
+    assert any(case.program.layouts and case.program.call.value("dim") is None for case in sums)
     assert any(call.value("dtype") and call.tensors[0].shape != MATRIX.shape for call in calls(sums))
 
 

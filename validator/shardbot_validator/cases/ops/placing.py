@@ -201,7 +201,7 @@ class _Planner:
                 warm = placer.after_a_sibling(list(siblings))
                 siblings.append(placer.chosen)
                 yield from itertools.islice(warm, 1)
-                extras += [warm, itertools.islice(placer.written_through(), 2)]
+                extras += [itertools.islice(placer.laid_out(), 2), warm, itertools.islice(placer.written_through(), 2)]
             if placer.is_first_input_special():
                 extras.append(placer.after_another_op())
             later.append(in_turn(extras))
@@ -210,7 +210,15 @@ class _Planner:
     def _samples(self) -> Iterator[OpCase]:
         placers = map(self._placer, self._selector.samples[len(self._bases) :])
         return in_turn(
-            in_turn([p.likely(), self._on_another_mesh(p), p.written_through(), p.with_plain_scalars()])
+            in_turn(
+                [
+                    p.likely(),
+                    self._on_another_mesh(p),
+                    itertools.islice(p.laid_out(), 2),
+                    p.written_through(),
+                    p.with_plain_scalars(),
+                ]
+            )
             for p in placers
         )
 
@@ -223,6 +231,8 @@ class _Planner:
                 yield case
             if self._rng.random() < 0.5:
                 yield from self._on_another_mesh(placer)
+            elif self._rng.random() < 0.5:
+                yield from itertools.islice(placer.laid_out(), 1)
 
     def cases(self) -> Iterator[OpCase]:
         placements = in_turn(base.every_placement() for base in self._bases)
