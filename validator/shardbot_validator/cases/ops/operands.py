@@ -102,9 +102,9 @@ def optional_tensor(call: Call, name: str) -> dict[str, Change]:
 
 
 def index_list(call: Call, name: str) -> dict[str, Change]:
-    """Which dims a list of optional indices indexes. An operand that is written there takes the shape of the result."""
+    """Which dims a list of optional indices indexes. An operand written there takes, or broadcasts to, their shape."""
 
-    def pattern(indexed: tuple[int, ...], index_shape: list[int]) -> Change:
+    def pattern(indexed: tuple[int, ...], index_shape: list[int], dropped: int) -> Change:
         def change(call: Call, rng: random.Random) -> Call:
             whole, count = call.tensors[0], math.prod(index_shape)
             whole = resized(whole, [4] * max(whole.ndim, max(indexed) + 1 + (len(indexed) > 1)), rng)
@@ -112,13 +112,17 @@ def index_list(call: Call, name: str) -> dict[str, Change]:
             indices = [picked[indexed.index(dim)] if dim in indexed else None for dim in range(max(indexed) + 1)]
             shape = torch.ops.aten.index.Tensor(whole, indices).shape
             first, *others = (key for key, value in call.given.items() if torch.is_tensor(value))
-            written = {key: resized(call.given[key], shape, rng) for key in others}
+            written = {key: resized(call.given[key], shape[dropped:], rng) for key in others}
             return call.with_values(**{first: whole, name: indices}, **written)
 
         return change
 
-    patterns = [((1,), [4]), ((0,), [2]), ((1,), [2]), ((0, 2), [4]), ((1, 2), [2]), ((1,), [2, 2]), ((2,), [4])]
-    return {f"dims {indexed} by {shape}": pattern(indexed, shape) for indexed, shape in patterns}
+    patterns = [((1,), [2]), ((0,), [2]), ((0, 2), [4]), ((1, 2), [2]), ((1,), [2, 2]), ((2,), [2]), ((1,), [4])]
+    return {
+        f"dims {indexed} by {shape}, less {dropped}": pattern(indexed, shape, dropped)
+        for indexed, shape in patterns
+        for dropped in (0, 1)
+    }
 
 
 def _floats(change: Callable[[Any, random.Random], Any], *, only: int | None = None) -> Change:

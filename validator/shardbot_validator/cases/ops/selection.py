@@ -28,7 +28,7 @@ from shardbot_validator.server import say_what_runs
 _SAMPLES = 12
 _BASES = 2
 """How many samples are varied."""
-_OPTIONS_PER_FACTOR = 10
+_OPTIONS_PER_FACTOR = 14
 _DERIVATIONS_TRIED = 120
 _FAILURES_IN_A_ROW = 24
 
