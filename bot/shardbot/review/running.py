@@ -1,13 +1,12 @@
 """Sends cases to a tree in batches. What fails to come back is lost, and is never taken for a result."""
 
 import logging
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
-from shardbot.runner.server import ServerEnded, TaskFailed, surviving_crashes
+from shardbot.runner.server import TaskFailed, surviving_crashes
 from shardbot.runner.validator import Validator
 from shardbot_validator.results import Cases, Checked
 from shardbot_validator.scope import Scope
@@ -43,31 +42,35 @@ def batches(work: Sequence[Cases]) -> Iterator[list[int]]:
 class _Runner:
     def __init__(self, validator: Validator, scope: Scope, watched: list[str]) -> None:
         self._validator, self._scope, self._watched = validator, scope, watched
-        self._timeouts = 0
-        self._counting = threading.Lock()
+        self._failed: dict[str, TaskFailed] = {}
+        """A subject of which one step fails is lost, so its other steps are not tried."""
+
+    def _why_not(self, cases: Cases) -> TaskFailed | None:
+        timeouts = sum(str(failure).startswith("timed out") for failure in list(self._failed.values()))
+        return self._failed.get(cases.subject) or (TaskFailed(_GAVE_UP) if timeouts >= _MOST_TIMEOUTS else None)
+
+    def _check(self, batch: list[Cases]) -> list[Checked]:
+        task = Check(batch, self._scope, self._watched, self._validator.speed_ups, [])
+        checked = surviving_crashes(
+            lambda crashing: self._validator.run(replace(task, crashing=crashing), batch[0].device)
+        )
+        if len(checked) != len(batch):
+            raise TaskFailed("the validator's reply is malformed")
+        return checked
+
+    def _alone(self, cases: Cases) -> Checked | TaskFailed:
+        try:
+            return self._why_not(cases) or self._check([cases])[0]
+        except TaskFailed as failure:
+            return self._failed.setdefault(cases.subject, failure)
 
     def run(self, batch: list[Cases]) -> list[Checked | TaskFailed]:
-        if not batch or self._timeouts >= _MOST_TIMEOUTS:
-            return [TaskFailed(_GAVE_UP) for _ in batch]
-        task = Check(batch, self._scope, self._watched, self._validator.speed_ups, [])
-        try:
-            checked = surviving_crashes(
-                lambda crashing: self._validator.run(replace(task, crashing=crashing), batch[0].device)
-            )
-        except ServerEnded as failure:
-            return [failure for _ in batch]
-        except TaskFailed as failure:
-            log.info("checking %s failed: %r", [cases.subject for cases in batch], str(failure))
-            if len(batch) > 1:
-                return [result for cases in batch for result in self.run([cases])]
-            with self._counting:
-                self._timeouts += str(failure).startswith("timed out")
-            return [failure]
-        return (
-            list(checked)
-            if len(checked) == len(batch)
-            else [TaskFailed("the validator's reply is malformed") for _ in batch]
-        )
+        if len(batch) > 1 and not any(map(self._why_not, batch)):
+            try:
+                return list(self._check(batch))
+            except TaskFailed as failure:
+                log.info("checking %s failed: %r", [cases.subject for cases in batch], str(failure))
+        return list(map(self._alone, batch))
 
 
 def check_all(

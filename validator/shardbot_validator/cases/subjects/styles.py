@@ -96,7 +96,14 @@ def _mlp(size: int, variant: int, given: Placement, wanted: Placement, local: bo
 
 
 def _write(
-    style: str, mesh: Mesh, variant: int, given: str | None, wanted: str | None, local_output: bool, local_input: bool
+    style: str,
+    mesh: Mesh,
+    variant: int,
+    given: str | None,
+    wanted: str | None,
+    local_output: bool,
+    local_input: bool,
+    backward: bool,
 ) -> Written | None:
     size, start, end = 2 * mesh.size, _placement(given), _placement(wanted)
     if style in _STYLES[:2]:
@@ -132,10 +139,17 @@ def _write(
         f"parallelize_module(module, mesh, {made['plan']})" if "plan" in made else "distribute_module(module, mesh)"
     )
     body = [*start_lines, applied, *(["x = x.to_local().detach()"] if local_input else []), *call]
-    body += [f"return y, *torch.autograd.grad(y, {leaves}, {'g.to_local()' if local_output else 'g'})"]
-    twin = [*start_lines, *call, f"grads = list(torch.autograd.grad(y, {leaves}, g))"]
-    twin += [f"grads[0] = {piece('grads[0]', x.shape, takes, mesh)}"] if local_input and needs_grad else []
-    twin += [f"return {piece('y', shape, gives, mesh) if local_output else 'y'}, *grads"]
+    twin = [*start_lines, *call]
+    # The piece shows the layout, even where the output is a DTensor. A backward pass would only raise on a wrong one.
+    own = piece("y", shape, gives, mesh)
+    results, expected = (["y"], [own]) if local_output else (["y", "y.to_local()"], ["y", own])
+    if backward:
+        results.append(f"*torch.autograd.grad(y, {leaves}, {'g.to_local()' if local_output else 'g'})")
+        twin.append(f"grads = list(torch.autograd.grad(y, {leaves}, g))")
+        twin += [f"grads[0] = {piece('grads[0]', x.shape, takes, mesh)}"] if local_input and needs_grad else []
+        expected.append("*grads")
+    body.append(f"return {', '.join(results)}")
+    twin.append(f"return {', '.join(expected)}")
     prelude = _PAIR if style.startswith("Prepare") else ""
     program = Program(inputs=inputs, body=tuple(body), twin=tuple(twin), prelude=prelude, title=style, in_rule=(1, 1))
     return program, mesh, [placed, gives, *[common.plain(mesh)] * len(weights)]
@@ -151,7 +165,8 @@ STYLES = Recipe(
         "wanted": _LAYOUTS,
         "local_output": (True, False),
         "local_input": (True, False),
+        "backward": (False, True),
     },
     _write,
-    planned={"style": (*_STYLES, *_STYLES[:2])},
+    planned={"style": (*_STYLES, *_STYLES[:2]), "backward": (False, True, True)},
 )
