@@ -61,6 +61,6 @@ def likely_choices(tensors: list[Any], options: list[list[Placement]], rng: rand
 
 
 def every_choice(tensors: list[Any], options: list[list[Placement]], most: int, rng: random.Random) -> list[Choice]:
-    """The whole product if it has at most `most`, the likely ones first."""
-    rest = itertools.product(*options) if math.prod(map(len, options)) <= most else [(R,) * len(tensors)]
-    return list(dict.fromkeys([*likely_choices(tensors, options, rng)[:48], *rest]))
+    """The whole product if it has at most `most`, replicas and the likely ones first."""
+    rest = itertools.product(*options) if math.prod(map(len, options)) <= most else ()
+    return list(dict.fromkeys([(R,) * len(tensors), *likely_choices(tensors, options, rng)[:48], *rest]))
