@@ -174,6 +174,11 @@ def test_a_call_that_overruns_a_tensor_is_invalid_although_the_op_raises_nothing
         program(aten.native_batch_norm.default, **given, training=training)
 
 
+def test_a_view_past_the_end_of_its_tensor_is_invalid():
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        program(aten.as_strided.default, self=MATRIX, size=[2], stride=[1], storage_offset=23)
+
+
 @pytest.mark.parametrize("op", [aten.rand_like.default, aten.empty_like.default])
 def test_random_and_uninitialised_values_are_not_compared_and_do_not_steer_the_plan(op):
     assert program(op, self=MATRIX).judged == ("shape",)

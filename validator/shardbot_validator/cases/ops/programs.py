@@ -15,7 +15,7 @@ from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.deriving import with_outs
 from shardbot_validator.cases.ops.producers import PRODUCERS
 from shardbot_validator.cases.programs import Judged, Program, short_hash
-from shardbot_validator.cases.reference import what_is_defined
+from shardbot_validator.cases.reference import expected_outputs, what_is_defined
 from shardbot_validator.cases.values import identical
 from shardbot_validator.internals.ops import returns
 from shardbot_validator.results import Json
@@ -163,6 +163,8 @@ def build_program(variant: Variant, device: str) -> tuple[OpProgram, list[Any]]:
         raise ValueError("it has no tensor, or too large a one")
     program = _written(variant, _mutated(variant.call, device), ())
     outputs, judged = what_is_defined(program, device, is_random=_is_random(variant.call))
+    if "storage_offset" in variant.call.parameters:  # With margins, a view past the end of its tensor raises nothing.
+        expected_outputs(program, device)
     for name in ("output_mask", "grad_input_mask"):
         for index, wanted in enumerate(variant.call.given.get(name, ())):
             judged[index] = judged[index] if wanted else "nothing"
