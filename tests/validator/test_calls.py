@@ -175,8 +175,9 @@ def test_a_call_that_overruns_a_tensor_is_invalid_although_the_op_raises_nothing
 
 
 def test_a_view_past_the_end_of_its_tensor_is_invalid():
+    view = {"size": [2, 2], "stride": [1, 2], "storage_offset": 1}
     with pytest.raises(RuntimeError, match="out of bounds"):
-        program(aten.as_strided.default, self=MATRIX, size=[2], stride=[1], storage_offset=23)
+        program(aten.as_strided_scatter.default, self=torch.ones(1), src=torch.ones(2, 2), **view)
 
 
 @pytest.mark.parametrize("op", [aten.rand_like.default, aten.empty_like.default])
