@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from shardbot_validator.cases import planning
 from shardbot_validator.checks.processes import RankProcesses, Silent
-from shardbot_validator.checks.ranks import forget_earlier_calls, prepare_to_compile
+from shardbot_validator.checks.ranks import calls_compile, forget_earlier_calls, prepare_to_compile
 from shardbot_validator.checks.repro import write_repro
 from shardbot_validator.internals.dtensor import restoring_tables
 from shardbot_validator.results import Answer, Cases, Symptom
@@ -51,9 +51,9 @@ def confirm(faults: list[tuple[Cases, Symptom]]) -> list[Answer]:
         for stored, symptom in faults:
             [case] = planning.load(stored)
             scripts.append((case.mesh.world_size, stored.device, write_repro(case, symptom, "", stored.device)))
-        if any("torch.compile" in source for _, _, source in scripts):
+        if any(calls_compile(source) for _, _, source in scripts):
             prepare_to_compile()
         return [
-            _together(group(size, device).ask(source, compiles="torch.compile" in source))
+            _together(group(size, device).ask(source, compiles=calls_compile(source)))
             for size, device, source in scripts
         ]

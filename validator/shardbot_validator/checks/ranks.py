@@ -107,9 +107,13 @@ def _own_setting(mesh: Mesh, device: Device) -> dict[str, Any]:
     return make_setting(mesh, torch.distributed.get_rank(), device)
 
 
+def calls_compile(source: str) -> bool:
+    return "torch.compile" in source
+
+
 def forget_earlier_calls(source: str) -> None:
     dtensor.clear_caches()
-    if "torch.compile" in source:
+    if calls_compile(source):
         torch.compiler.reset()
 
 
@@ -145,7 +149,7 @@ class Processes:
         self._group = functools.cache(start)
 
     def run(self, case: Case) -> Ran:
-        if compiles := "torch.compile" in "".join(case.program.body):
+        if compiles := calls_compile("".join(case.program.body)):
             prepare_to_compile()
         answers = self._group(case.mesh.world_size).ask(
             planning.store(case.subject, [case], self.device), compiles=compiles
