@@ -50,9 +50,8 @@ def _failed(failure: Failure, so_far: Judgement) -> Judgement:
     return replace(so_far, status="lost" if failure.is_ours else "refuses", problem=failure.text, compared=False)
 
 
-def _wholes(case: Case, ranks: list[Held]) -> list[Any]:
+def _wholes(case: Case, ranks: list[Held], pieces: list[Any]) -> list[Any]:
     """The whole tensor as each rank, or each replica, has it."""
-    pieces = [torch.as_tensor(held.local) for held in ranks]
     if not ranks[0].placements:
         return pieces
     if not ranks[0].can_join:
@@ -81,12 +80,12 @@ def _judge_output(case: Case, index: int, expected: list[Any], ranks: list[Held]
         return wrong(problem, wanted[0])
     if judged == "shape" or (ranks[0].placements and not wanted[0].numel()):
         return right
-    for want, actual in zip(wanted, _wholes(case, ranks), strict=False):
+    pieces = [torch.as_tensor(held.local) for held in ranks]
+    for want, actual in zip(wanted, _wholes(case, ranks, pieces), strict=False):
         if isinstance(actual, Failure):
             return _failed(actual, right)
         if actual.shape != want.shape or actual.dtype != want.dtype:
             return wrong(WRONG_VALUES, want, actual)
-        pieces = [torch.as_tensor(held.local) for held in ranks]
         if (mask := differing(want, actual, pieces)) is not None:
             return replace(
                 wrong(WRONG_VALUES, want, actual), needs=fairness.what_it_needs(case, index, want, mask, pieces)
