@@ -8,7 +8,7 @@ from shardbot_validator.cases import planning
 from shardbot_validator.cases.covering import Covering
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.names import family
-from shardbot_validator.placement import MAX
+from shardbot_validator.placement import MAX, parse
 from shardbot_validator.results import Cases
 from tests.validator.cases import planned, program
 
@@ -98,6 +98,19 @@ def test_a_string_argument_takes_the_values_that_other_samples_have():
         call.value("reduce") == "prod" and call.tensors[0].ndim == 2
         for call in calls(planned(large.op, large, tiny, count=200))
     )
+
+
+def test_a_string_argument_with_no_sample_takes_the_words_that_the_op_accepts():
+    given = {"self": MATRIX, "dim": 0, "index": torch.tensor([[1, 0, 1, 0, 1, 0]]), "src": MATRIX[:1].clone()}
+    cases = planned("aten.scatter.reduce", Call(aten.scatter.src, given), count=96)
+    assert {call.value("reduce") for call in calls(cases)} == {"add", "multiply"}
+
+
+def test_an_op_that_gives_positions_meets_ties_that_lie_across_both_mesh_dims():
+    cases = planned(aten.argmax.default, Call(aten.argmax.default, {"self": MATRIX, "dim": 0}), count=200)
+    nested = [case for case in cases if case.placements == (parse("S(0) S(0)"),)]
+    columns = [call.tensors[0][:, 0] for call in calls(nested) if call.tensors[0].ndim == 2]
+    assert [False, True, True, False] in [(column == column.max()).tolist() for column in columns]
 
 
 def test_a_list_of_indices_also_skips_dims_and_the_written_values_follow():

@@ -21,6 +21,7 @@ OPERATIONS = {
     "dtensor.distribute_tensor": Workload(cases=240, step=80, milliseconds=40, real_ranks=True),
     "dtensor.from_local": Workload(cases=120, step=60, milliseconds=40, real_ranks=True),
     "dtensor.factories": Workload(cases=200, step=50),
+    "dtensor.checkpoint": Workload(cases=200, step=50),
     "dtensor.gradients": Workload(cases=720, step=60, milliseconds=16),
     "dtensor.local_map": Workload(cases=96, milliseconds=20),
     "dtensor.layouts": Workload(cases=480, step=60, milliseconds=16),

@@ -6,6 +6,7 @@ step is gone, or is called in a way that cannot be keyed, the tree is only slowe
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -133,6 +134,24 @@ def _share_between_ranks(key: Hashable, propagate: Callable[[], Any], schema: An
     return sharding
 
 
+def _sharing_prices(price: Callable[..., Any]) -> Callable[..., Any]:
+    """Each candidate rule prices its inputs' redistribution, and an op's cases meet the same few again and again."""
+
+    @functools.wraps(price)
+    def shared(*specs: Any, **others: Any) -> Any:
+        try:
+            hash(key := (price, *map(_all_but_the_rank, specs)))
+        except (TypeError, AttributeError):
+            return price(*specs, **others)
+        if others or any(spec.mesh is not specs[0].mesh for spec in specs):
+            return price(*specs, **others)
+        if key not in _shared:
+            _shared[key] = price(*specs)
+        return _shared[key]
+
+    return shared
+
+
 @functools.cache
 def share_propagation() -> None:
     """Patches this process for good, so call it in a forked child."""
@@ -144,6 +163,9 @@ def share_propagation() -> None:
     ):
         if hasattr(kind, name):
             setattr(kind, name, _keyed(getattr(kind, name), of_spec, share))
+    helpers: Any = sys.modules.get("torch.distributed.tensor._ops.utils")
+    if hasattr(helpers, "redistribute_cost"):
+        helpers.redistribute_cost = _sharing_prices(helpers.redistribute_cost)
     if hasattr(owner, "propagate_op_sharding") and hasattr(owner, "propagate_op_sharding_non_cached"):
         owner.propagate_op_sharding = type(owner.propagate_op_sharding)(owner.propagate_op_sharding_non_cached)
 

@@ -8,6 +8,7 @@ import torch
 
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.deriving import type_of
+from shardbot_validator.cases.ops.table import WORDS
 from shardbot_validator.names import is_backward
 
 _DTYPES = (torch.float64, torch.int64, torch.float16, torch.int32, torch.uint8, torch.bool)
@@ -65,6 +66,8 @@ def _by_type(call: Call, name: str) -> list[Any]:
             return list(_NUMBERS)
         case "List[number]" if value:
             return [[number] * len(value) for number in _NUMBERS[:3]]
+        case "str":
+            return list(WORDS.get(name, ()))
         case "ScalarType":
             return list(_DTYPES)
         case "MemoryFormat":

@@ -11,7 +11,7 @@ import torch
 from shardbot_validator.cases.margins import WithMargins
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.recording import calls_made_by
-from shardbot_validator.cases.ops.table import samples_for
+from shardbot_validator.cases.ops.table import WORDS, samples_for
 from shardbot_validator.cases.values import distinct, is_signed
 from shardbot_validator.internals.ops import is_mutable, map_tensors, overload, parameters, tree_leaves
 from shardbot_validator.names import family, is_backward, packet
@@ -63,6 +63,8 @@ def _invent(parameter: Any, like: Any, rng: random.Random) -> Any:
             return 0 if "dim" in parameter.name else rng.choice([2, 4, 6])
         case "number" | "List[number]":
             return _coerce(2, parameter)
+        case "str" if parameter.name in WORDS:
+            return rng.choice(WORDS[parameter.name])
     return {"float": 0.5, "bool": False, "ScalarType": torch.float64}.get(type_of(parameter))
 
 
@@ -86,6 +88,8 @@ def _from_relatives(op: Any, relatives: list[Call], rng: random.Random) -> Itera
     for relative in sorted(relatives, key=lambda call: len(names ^ set(call.parameters))):
         adapted = _adapt(op, relative.given, relative.tensors[0], rng)
         yield adapted
+        for name in (name for name in WORDS if name in adapted.given and name not in relative.given):
+            yield from (adapted.with_values(**{name: word}) for word in WORDS[name])
         if "_foreach_" in str(op) or is_mutable(op):
             # These often refuse to broadcast, or take a tensor only where it holds one number.
             shape = max(relative.tensors, key=torch.numel).shape

@@ -168,6 +168,16 @@ def _tied(tensor: Any, rng: random.Random) -> Any:
     return _sprinkled(_sprinkled(tensor, tensor.min(), 0.4, rng), tensor.max(), 0.3, rng)
 
 
+def with_ties_in_the_middle(call: Call, sign: int, rng: random.Random) -> Call:
+    """The largest values, or the smallest, lie on both sides of each dim's middle, and the first rank holds none."""
+
+    def peak(tensor: Any, _: random.Random) -> Any:
+        offsets = [(torch.arange(size) - (size - 1) / 2).abs() for size in tensor.shape]
+        return torch.zeros_like(tensor) - sign * sum(torch.meshgrid(*offsets, indexing="ij") if offsets else ())
+
+    return _floats(peak, only=0)(_square(call, rng), rng)
+
+
 def _one_is(value: float) -> Callable[[Any, random.Random], Any]:
     """So that one rank alone holds it."""
     return lambda t, _: torch.where(torch.arange(t.numel()).reshape(t.shape) == t.numel() - 1, value, t)

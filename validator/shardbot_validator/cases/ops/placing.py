@@ -10,6 +10,7 @@ from shardbot_validator.cases.covering import Covering, in_turn
 from shardbot_validator.cases.layouts import LAYOUTS, fits
 from shardbot_validator.cases.ops.case import OpCase
 from shardbot_validator.cases.ops.choices import Choice, every_choice, has_partial, likely_choices, options_for
+from shardbot_validator.cases.ops.operands import with_ties_in_the_middle
 from shardbot_validator.cases.ops.producers import PRODUCERS
 from shardbot_validator.cases.ops.programs import OpProgram, WarmUp
 from shardbot_validator.cases.ops.selection import Chosen, Selector
@@ -162,6 +163,14 @@ class _Placer:
         for choice in [*self._shards[:3], *self._partials[:1]] if plain else ():
             yield self._case(tuple(PLAIN if at in plain else placement for at, placement in enumerate(choice)))
 
+    def tied_across_ranks(self) -> Iterator[OpCase]:
+        """Which of equal values wins depends on the order in which the ranks meet, over each mesh dim in turn."""
+        is_free = self._selector.can_vary and not self._scope.world_size
+        for sign in (1, -1) if is_free and self._selector.gives_positions(self._program) else ():
+            call = with_ties_in_the_middle(self._program.call, sign, self._rng)
+            if program := self._selector.program(replace(self._program.variant, call=call)):
+                yield from (self._case(own, own, mesh=Mesh((2, 2)), program=program) for own in self._shards[:3])
+
     def is_first_input_special(self) -> bool:
         return not self._tensors[0].is_floating_point()
 
@@ -184,10 +193,9 @@ class _Planner:
 
     def _settings_of_bases(self) -> Iterator[OpCase]:
         meshes = (base.on_mesh(name) for base in [*self._bases, *self._bases[:1]] for name in _OTHER_MESHES)
-        ways = (_Placer.written_through, _Placer.after_another_op, _Placer.laid_out, _Placer.with_plain_scalars)
-        others = in_turn(
-            itertools.chain.from_iterable(map(way, self._bases)) for way in (*ways, _Placer.warmed_otherwise)
-        )
+        ways = [_Placer.written_through, _Placer.after_another_op, _Placer.laid_out, _Placer.with_plain_scalars]
+        ways += [_Placer.warmed_otherwise, _Placer.tied_across_ranks]
+        others = in_turn(itertools.chain.from_iterable(map(way, self._bases)) for way in ways)
         return in_turn([filter(None, meshes), others])
 
     def _singles(self) -> Iterator[OpCase]:

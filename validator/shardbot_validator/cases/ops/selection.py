@@ -89,6 +89,10 @@ class Selector:
         )
         return len(left) != len(right) or not all(same)
 
+    def gives_positions(self, program: OpProgram) -> bool:
+        has_indices = any(getattr(result, "dtype", None) == torch.int64 for result in self._results[program])
+        return has_indices and program.call.tensors[0].is_floating_point()
+
     def _in_dtype(self, call: Call) -> Call:
         dtype = getattr(torch, self._scope.dtype or "float32")
         return call.with_tensors(t.to(dtype) if t.dtype == torch.float32 else t for t in call.tensors)

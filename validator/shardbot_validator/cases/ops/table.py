@@ -10,6 +10,12 @@ from shardbot_validator.cases.values import distinct
 from shardbot_validator.names import family
 
 Samples = Iterator[dict[str, Any]]
+WORDS = {
+    "reduce": ("add", "multiply", "sum", "prod", "amax", "amin", "mean"),
+    "rounding_mode": ("floor", "trunc"),
+    "approximate": ("tanh", "none"),
+}
+"""What a string argument may say, by its name. A schema does not tell."""
 
 
 def _floats(*shape: int, dtype: Any = torch.float32, signed: bool = True, seed: int = 0) -> Any:

@@ -1,6 +1,7 @@
 """The subjects that are not ops. Each is a recipe: some choices, and the program that one pick of them gives."""
 
 from shardbot_validator.cases.subjects import (
+    checkpoints,
     compiling,
     creation,
     gradients,
@@ -20,6 +21,7 @@ RECIPES: dict[str, Recipe] = {
         creation.DISTRIBUTE_TENSOR,
         creation.FROM_LOCAL,
         creation.FACTORIES,
+        checkpoints.CHECKPOINT,
         gradients.GRADIENTS,
         gradients.LOCAL_MAP,
         memory_layouts.LAYOUTS,

@@ -12,7 +12,8 @@ _COMPILED = 'f = torch.compile(f, backend="aot_eager", fullgraph=True, dynamic={
 _TARGETS = ("S(0)", "R", "S(1)")
 _INCOMING = ("P(sum)", "R", "S(0)")
 _LATER_CALLS = ("P(max)", "P(sum)", "S(1)")
-_OPS = ("x * 2 + 1", "x.sum(0)", "(x.t() @ x).sum(1)", "x.softmax(1)", "torch.cat([x, x], 1)", "x.unsqueeze(0)")
+# None returns a view of its input, which DTensor refuses under compile.
+_OPS = ("x * 2 + 1", "x.sum(0)", "(x.t() @ x).sum(1)", "x.softmax(1)", "torch.cat([x, x], 1)", "x.unsqueeze(0) * 2")
 _ALL = None
 
 

@@ -36,19 +36,21 @@ def _made(title: str, lines: list[str], whole: str, tensor: Any, placements: Pla
 
 
 def _distribute(
-    mesh: Mesh, pattern: str, shape: tuple[int, ...], source_rank: int | None, layout: str, negative_dims: bool
+    mesh: Mesh, pattern: str, shape: tuple[int, ...], source_rank: int | None, layout: str, manner: str
 ) -> Written | None:
     whole = numbers(shape)
     placements = placed(pattern, mesh, whole)
     if not (placements and layouts.fits(layout, whole)):
         return None
-    spelled = common.from_the_end(placements, whole.ndim) if negative_dims else placements
+    spelled = common.from_the_end(placements, whole.ndim) if manner == "negative dims" else placements
+    stated = "" if manner == "defaults" and set(placements) == {R} else f", {as_source(spelled)}"
     # The source is the rank at that position on every mesh dim. With none, the ranks must hold the same.
     position = (source_rank or 0) * (1 + mesh.shape[-1] * (mesh.ndim - 1))
     laid_out = layouts.LAYOUTS[layout].format("mine")
     lines = [
         f"mine = {'a' if source_rank is None else _DIFFERENT}",
-        f"b = distribute_tensor({laid_out}, mesh, {as_source(spelled)}, src_data_rank={source_rank})",
+        f"b = distribute_tensor({laid_out}, mesh{stated}, src_data_rank={source_rank})",
+        *([f"b = distribute_tensor(b, mesh{stated})"] if manner == "twice" else []),
     ]
     return _made("", lines, f"a + {100 * position}", whole, placements, mesh)
 
@@ -106,7 +108,7 @@ DISTRIBUTE_TENSOR = Recipe(
         "shape": common.SHAPES,
         "source_rank": (0, 1, None),
         "layout": _LAYOUTS,
-        "negative_dims": (False, True),
+        "manner": ("defaults", "negative dims", "twice"),
     },
     _distribute,
 )

@@ -13,7 +13,7 @@ from shardbot_validator.cases.subjects import common
 from shardbot_validator.cases.subjects.common import keywords, numbers, placed, reduced, wrapped
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
 from shardbot_validator.cases.subjects.redistribution import can_move
-from shardbot_validator.placement import SUM, Mesh, Placements, R, as_source, parse
+from shardbot_validator.placement import SUM, Mesh, Placements, R, as_source, parse, shard
 
 _PATTERNS = (*common.SHARDED[:5], *common.PENDING[:5])
 _HALF_SHARES = 2048  # Half precision holds this and a small number, and not their sum.
@@ -23,6 +23,15 @@ def _redistribute(source: Placements, target: Placements, dtypes: tuple[Any, Any
     options = keywords(forward_dtype=dtypes[0], backward_dtype=dtypes[1])
     lines = [f"b = a.redistribute(mesh, {as_source(target)}{options})", "grad = backward(b, a, g)"]
     return lines if can_move(source, target) else None
+
+
+def _merged_dims(shape: tuple[int, ...], mesh: Mesh, source: Placements) -> list[str] | None:
+    """Merging a sharded dim into the one before leaves a strided shard, to which the gradient must find its way."""
+    lines = [
+        f"b = a.flatten().redistribute(mesh, {as_source([R] * mesh.ndim)}).view({shape})",
+        "grad = backward(b, a, g)",
+    ]
+    return lines if shard(1) in source and common.is_even(shape, source, mesh) else None
 
 
 def _to_local(source: Placements, incoming: Placements) -> list[str] | None:
@@ -81,6 +90,7 @@ def _identity(
         came = tuple(of if of.is_shard else R if to.is_shard else to for of, to in zip(start, came, strict=True))
     lines = {
         "redistribute": _redistribute(start, end, dtypes),
+        "merged dims": _merged_dims(shape, mesh, start),
         "to_local": _to_local(start, came),
         "full_tensor": _full_tensor(came),
         "from_local": _from_local(start, came, end),
@@ -126,7 +136,7 @@ def _mixed_precision(mesh: Mesh, shape: tuple[int, ...], source: str, narrow: An
 GRADIENTS = Recipe(
     "dtensor.gradients",
     {
-        "route": ("redistribute", "to_local", "from_local", "full_tensor", "mixed precision"),
+        "route": ("redistribute", "to_local", "from_local", "full_tensor", "mixed precision", "merged dims"),
         "mesh": common.SMALL_MESHES[:4],
         "shape": common.SHAPES[:5],
         "source": _PATTERNS,

@@ -17,6 +17,19 @@ class Pair(nn.Module):
     def forward(self, x, other=None):
         return x * 2, other
 """
+_PARTITIONING = """
+def shard_linear(name, module, mesh):
+    if isinstance(module, nn.Linear):
+        module.weight = nn.Parameter(distribute_tensor(module.weight, mesh, [Shard(0)]))
+
+
+def wrap(module, inputs, mesh):
+    return DTensor.from_local(inputs[0], mesh)
+
+
+def unwrap(module, output, mesh):
+    return output.full_tensor()
+"""
 _STYLES = (
     *("ColwiseParallel", "RowwiseParallel", "SequenceParallel", "PrepareModuleInput", "PrepareModuleOutput"),
     *("PrepareModuleInputOutput", "MLP", "distribute_module"),
@@ -80,7 +93,8 @@ def _preparing(style: str, variant: int, given: Placement, wanted: Placement, lo
         "PrepareModuleInputOutput": f"{inputs}, use_local_input={variant != 1}, {outputs}",
     }
     plan = f"{style}({options[style]}, use_local_output={local})"
-    return {"module": "Pair()", "weights": [], "plan": plan, "takes": given, "gives": end, "call": call}
+    made = {"module": "Pair()", "prelude": _PAIR, "weights": []}
+    return made | {"plan": plan, "takes": given, "gives": end, "call": call}
 
 
 def _mlp(size: int, variant: int, given: Placement, wanted: Placement, local: bool) -> dict[str, Any]:
@@ -92,6 +106,19 @@ def _mlp(size: int, variant: int, given: Placement, wanted: Placement, local: bo
         "plan": f'{{"0": {first}, "{"2" if variant < 2 else "[2-9]"}": {last}}}',
         "takes": given,
         "gives": wanted,
+    }
+
+
+def _distributed(size: int, ranks: int, variant: int) -> dict[str, Any]:
+    """Replicated whole, or with functions that shard the linear layer and wrap what goes in and out."""
+    functions = keywords(partition_fn="shard_linear", input_fn="wrap", output_fn="unwrap")
+    return {
+        "module": f"nn.Sequential(nn.Linear({size}, {size}), nn.BatchNorm1d({ranks}).eval())",
+        "weights": [(size, size), (size,), (ranks,), (ranks,)],
+        "applied": f"distribute_module(module, mesh{functions if variant else ''})",
+        "prelude": _PARTITIONING if variant else "",
+        "takes": R,
+        "gives": R,
     }
 
 
@@ -115,14 +142,8 @@ def _write(
     elif style == "MLP":
         made = _mlp(size, variant, start or R, end or R, local_output)
     else:
-        local_input = local_output = False
-        module = f"nn.Sequential(nn.Linear({size}, {size}), nn.BatchNorm1d({mesh.size}).eval())"
-        made = {
-            "module": module,
-            "weights": [(size, size), (size,), (mesh.size,), (mesh.size,)],
-            "takes": R,
-            "gives": R,
-        }
+        local_input = local_output = variant > 0
+        made = _distributed(size, mesh.size, variant)
     shape = (mesh.size, mesh.size, size)
     x = numbers(shape[:2], torch.int64) % size if made.get("indexes") else numbers(shape) / 8 - 2
     takes, gives = ((p._replace(dim=p.dim % ndim),) for p, ndim in ((made["takes"], x.ndim), (made["gives"], 3)))
@@ -135,9 +156,7 @@ def _write(
     start_lines = [f"module = {made['module']}", *([f"weights = [{', '.join(weights)}]", *_LOADED] if weights else [])]
     needs_grad = [] if made.get("indexes") else ["x.requires_grad_()"]
     call = [*needs_grad, f"y = {made.get('call', 'module(x)')}"]
-    applied = (
-        f"parallelize_module(module, mesh, {made['plan']})" if "plan" in made else "distribute_module(module, mesh)"
-    )
+    applied = made.get("applied") or f"parallelize_module(module, mesh, {made['plan']})"
     body = [*start_lines, applied, *(["x = x.to_local().detach()"] if local_input else []), *call]
     twin = [*start_lines, *call]
     # The piece shows the layout, even where the output is a DTensor. A backward pass would only raise on a wrong one.
@@ -150,7 +169,7 @@ def _write(
         expected.append("*grads")
     body.append(f"return {', '.join(results)}")
     twin.append(f"return {', '.join(expected)}")
-    prelude = _PAIR if style.startswith("Prepare") else ""
+    prelude = made.get("prelude", "")
     program = Program(inputs=inputs, body=tuple(body), twin=tuple(twin), prelude=prelude, title=style, in_rule=(1, 1))
     return program, mesh, [placed, gives, *[common.plain(mesh)] * len(weights)]
 
