@@ -32,12 +32,8 @@ tests/node_modules: tests/package.json
 demo: install
 	$(BIN)/python -m demo
 
-# These play a user's own process, so they get one in which no other test has made ranks of threads.
-FRESH = tests/own/test_check_sharding.py tests/trace/test_in_a_job.py
-
 test: install tests/node_modules
-	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore=,$(FRESH))
-	$(BIN)/pytest $(FRESH)
+	$(BIN)/pytest -n 2
 
 test-newest: install-newest
 	bash .ci/on-torch $(NEWEST_VENV)

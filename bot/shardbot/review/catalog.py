@@ -64,8 +64,12 @@ class Catalog:
         self._has_opinfos = True
         return families
 
+    @property
+    def _plain_torch(self) -> object:
+        return self._tree.key("torch/", without=(DTENSOR,))
+
     def _read_opinfos(self) -> dict[str, list[str]]:
-        if (stored := self._cache.get(key := ("opinfos", self._tree.key("torch/", without=(DTENSOR,))))) is None:
+        if (stored := self._cache.get(key := ("opinfos", self._plain_torch))) is None:
             self._cache.put(key, stored := self._load_opinfos())
         return parse(dict[str, list[str]], stored)
 
@@ -84,7 +88,7 @@ class Catalog:
     @cached_property
     def key(self) -> object:
         _ = self.opinfos  # Settles which tree the samples come from.
-        return self._tree.key("torch/", without=(DTENSOR,)), self._scope, self._allow_composite
+        return self._plain_torch, self._scope, self._allow_composite
 
     def in_batches(
         self, stage: str, names: list[str], size: int, task: Callable[[list[str]], Mapping[str, T]]

@@ -111,9 +111,9 @@ class Checker:
         return [checked for checked in found if checked is not None]
 
     def _keep(self, cases: Cases, checked: Checked | TaskFailed, *, at_head: bool) -> None:
-        shown = self.shown[cases.subject]
+        shown, where = self.shown[cases.subject], "" if at_head else "on the base: "
         if isinstance(checked, TaskFailed):
-            shown.lost = shown.lost or f"{'' if at_head else 'on the base: '}{checked}"
+            shown.lost = shown.lost or f"{where}{checked}"
             return
         (self.executed_at_head if at_head else self.executed_at_base).update(checked.executed)
         shown.seconds += checked.seconds if at_head else 0
@@ -127,7 +127,7 @@ class Checker:
                 continue  # An op may lack a kernel for the GPU, and an older build may lack the op.
             (shown.head if at_head else shown.base).results[result.id] = result
             if result.status == "lost":
-                shown.lost = shown.lost or f"{'' if at_head else 'on the base: '}{result.problem}"
+                shown.lost = shown.lost or f"{where}{result.problem}"
             elif result.status == "incorrect":
                 shown.wrong[result.id] = cases.only([by_id[result.id]])
             if result.watched and cases.device == "cpu":
