@@ -70,6 +70,10 @@ def test_one_sample_is_varied_over_dims_flags_dtypes_and_shapes(sums):
 def test_choices_are_also_varied_together(sums):
     assert any(call.value("keepdim") and call.value("dim") != [0] for call in calls(sums))
     assert any(case.program.layouts and case.program.call.value("dim") is None for case in sums)
+    mixed = [
+        case for case in sums if case.mesh.ndim == 2 and {p.is_partial for p in case.placements[0]} == {True, False}
+    ]
+    assert {"aten.sum.dim_IntList(a, [])", "aten.sum.dim_IntList(a, [0], True)"} <= sources(mixed)
     assert any(call.value("dtype") and call.tensors[0].shape != MATRIX.shape for call in calls(sums))
 
 
@@ -98,6 +102,12 @@ def test_a_string_argument_takes_the_values_that_other_samples_have():
         call.value("reduce") == "prod" and call.tensors[0].ndim == 2
         for call in calls(planned(large.op, large, tiny, count=200))
     )
+
+
+def test_each_of_two_samples_is_varied_on_its_own_tensors():
+    vector = Call(SUM.op, {"self": MATRIX[0].clone(), "dim": [0]})
+    kept = [call for call in calls(planned(SUM.op, SUM, vector, count=120)) if call.given.get("keepdim")]
+    assert {(4, 6), (6,)} <= {tuple(call.tensors[0].shape) for call in kept if call.given["dim"] == [0]}
 
 
 def test_a_string_argument_with_no_sample_takes_the_words_that_the_op_accepts():
@@ -185,6 +195,22 @@ def test_a_call_that_overruns_a_tensor_is_invalid_although_the_op_raises_nothing
     given = {"input": MATRIX, "weight": None, "bias": None, **too_short, "momentum": 0.5, "eps": 0.1}
     with pytest.raises(ValueError, match=error):
         program(aten.native_batch_norm.default, **given, training=training)
+
+
+def test_a_shape_that_the_kernel_rejects_on_a_strided_input_is_not_planned():
+    given = {name: torch.ones(2) for name in ("weight", "bias", "running_mean", "running_var")}
+    given |= {"input": MATRIX.reshape(3, 2, 4), "momentum": 0.5, "eps": 0.1}
+    sample = Call(aten._batch_norm_with_update.default, given)
+    assert program(sample.op, **sample.given | {"bias": torch.ones(2, 1)})
+    biases = [call.given["bias"] for call in calls(planned(sample.op, sample, count=400))]
+    assert {bias.ndim for bias in biases if bias is not None} == {1}
+
+
+def test_a_pointwise_op_meets_special_values_in_each_operand_beside_a_sum_and_what_any_leaves():
+    cases = planned(aten.div.Tensor, Call(aten.div.Tensor, {"self": MATRIX, "other": MATRIX / 2}), count=288)
+    by_zero = {case.placements for case in cases if not case.program.call.tensors[1].all()}
+    assert {(parse("P(sum)"), parse("R")), (parse("R"), parse("P(sum)"))} <= by_zero
+    assert {"any", "all"} <= {case.program.variant.producer for case in cases}
 
 
 def test_a_view_past_the_end_of_its_tensor_is_invalid():

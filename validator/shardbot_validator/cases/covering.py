@@ -36,7 +36,11 @@ class Covering:
 
 def in_turn(streams: Iterable[Iterable[Row]]) -> Iterator[Row]:
     """One from each stream, round and round. An iterator that is given twice gets two turns."""
-    waiting = [iter(stream) for stream in streams]
+    # Listed now: a generator of streams, read later, would see its loop's last values.
+    return _round_and_round([iter(stream) for stream in streams])
+
+
+def _round_and_round(waiting: list[Iterator[Row]]) -> Iterator[Row]:
     while waiting:
         alive = []
         for stream in waiting:

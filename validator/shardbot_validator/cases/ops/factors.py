@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import torch
+
 from shardbot_validator.cases.ops import operands
 from shardbot_validator.cases.ops.arguments import domain, is_dim
 from shardbot_validator.cases.ops.calls import Call
@@ -25,6 +27,8 @@ class Factor:
     """The placements that it is likely to matter for."""
     rarity: int = 0
     is_argument: bool = False
+    may_misfit: bool = False
+    """It may leave operands that do not fit together, which a kernel need not notice."""
 
 
 def _setting(name: str, value: Any) -> Change:
@@ -80,7 +84,7 @@ def _geometry(call: Call, rng: random.Random) -> list[Factor]:
     return [
         Factor("windows", operands.windows(call), "shards"),
         Factor("sizes", operands.sizes(call), "shards"),
-        Factor("shape", shapes, "shards", rarity=1),
+        Factor("shape", shapes, "shards", rarity=1, may_misfit=True),
     ]
 
 
@@ -102,5 +106,6 @@ def factors_of(call: Call, samples: list[Call], rng: random.Random) -> list[Fact
         first = []
     # A prim's caller promotes types for it, so other dtypes are outside its contract.
     dtypes = {} if call.op.namespace == "prims" else operands.dtypes(call)
-    last = [Factor("values", operands.values(call), "both", rarity=2), Factor("dtype", dtypes, "both", rarity=3)]
+    focus: Focus = "partials" if torch.Tag.pointwise in call.op.tags else "both"  # Its shards hold for any values.
+    last = [Factor("values", operands.values(call), focus, rarity=2), Factor("dtype", dtypes, focus, rarity=3)]
     return [factor for factor in (*first, *_arguments(call, samples), *last) if factor.options]

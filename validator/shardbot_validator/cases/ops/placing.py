@@ -83,7 +83,9 @@ class _Placer:
         yield from (self._case(choice, shares="nan") for choice in extremes[:6])
 
     def likely(self) -> Iterator[OpCase]:
-        shards, partials = iter(self._shards[:5]), iter(self._partials[:5])
+        sums_first = sorted(self._partials, key=lambda choice: not set(choice) <= {SUM, R})
+        shards = iter(self._shards[:5])
+        partials = iter(sums_first[:8] if self.chosen.focus == "partials" else self._partials[:5])
         turns = {
             "shards": [shards, shards, shards, itertools.islice(partials, 1)],
             "partials": [partials, partials, partials, itertools.islice(shards, 1)],
@@ -111,6 +113,10 @@ class _Placer:
         too_costly |= mesh.ndim == 2 and dims > _MOST_DIMS_ON_A_SQUARE and not is_base
         case = self._case(*by_dim, mesh=mesh)
         return None if too_costly or self._scope.world_size or not all(map(can_mix, case.placements)) else case
+
+    def with_a_shard_and_a_partial(self) -> Iterator[OpCase]:
+        """A rule that looks at all mesh dims at once may carry one dim's decision over to the other."""
+        yield from filter(None, [self.on_mesh("shard and partial")])
 
     def _around(self, choices: list[Choice], mesh: Mesh | None = None, **around: object) -> Iterator[OpCase]:
         variant = replace(self._program.variant, **around)  # type: ignore[arg-type]
@@ -206,12 +212,13 @@ class _Planner:
             yield from itertools.islice(likely, _FIRST_PASS)
             extras = [likely, self._on_another_mesh(placer)]
             if placer.chosen.sibling_of:
+                extras.append(placer.with_a_shard_and_a_partial())
                 warm = placer.after_a_sibling(list(siblings))
                 siblings.append(placer.chosen)
                 yield from itertools.islice(warm, 1)
                 extras += [itertools.islice(placer.laid_out(), 2), warm, itertools.islice(placer.written_through(), 2)]
             if placer.is_first_input_special():
-                extras.append(placer.after_another_op())
+                yield from placer.after_another_op()
             later.append(in_turn(extras))
         yield from in_turn(later)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from shardbot_validator.cases.covering import Covering, in_turn
+from shardbot_validator.cases.layouts import fits
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.deriving import derive
 from shardbot_validator.cases.ops.factors import Factor, Focus, factors_of
@@ -141,6 +142,15 @@ class Selector:
         bases = enumerate(self.bases if self.can_vary else ())
         return {base: factors_of(base.program.call, self._recorded, self.rng("factors", at)) for at, base in bases}
 
+    def _takes_a_slice(self, program: OpProgram) -> bool:
+        return not fits("sliced", program.call.tensors[0]) or bool(
+            self.program(replace(program.variant, layout=(0, "sliced")))
+        )
+
+    def _is_accepted_by_chance(self, program: OpProgram, base: OpProgram) -> bool:
+        """A kernel may check its operands only on its path for strided inputs."""
+        return not (self.op.is_view or self._takes_a_slice(program)) and self._takes_a_slice(base)
+
     def _varied(self, base: Chosen, picks: Picks) -> Chosen | None:
         call, choices = base.program.call, tuple(f"{factor.name}: {option}" for factor, option in picks)
         key = short_hash(call.key, choices)
@@ -153,6 +163,9 @@ class Selector:
         except Exception:  # The change does not apply to this call.
             return None
         program = self._new(call, base.program.variant.rarity + sum(factor.rarity for factor, _ in picks))
+        may_misfit = any(factor.may_misfit for factor, _ in picks)
+        if program and may_misfit and self._is_accepted_by_chance(program, base.program):
+            return None
         focuses = {factor.focus for factor, _ in picks}
         is_sibling = len(picks) == 1 and picks[0][0].is_argument
         focus = focuses.pop() if len(focuses) == 1 else "both"
