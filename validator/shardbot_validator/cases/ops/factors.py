@@ -27,6 +27,8 @@ class Factor:
     """The placements that it is likely to matter for."""
     rarity: int = 0
     is_argument: bool = False
+    is_mode: bool = False
+    """It picks what the op computes, such as a sum or a product, and so which partials pass through."""
     may_misfit: bool = False
     """It may leave operands that do not fit together, which a kernel need not notice."""
 
@@ -45,7 +47,7 @@ def _arguments(call: Call, samples: list[Call]) -> Iterator[Factor]:
         else:
             options = {repr(value): _setting(name, value) for value in domain(call, name, samples)}
             focus: Focus = "shards" if is_dim(name) else "partials" if kind == "ScalarType" else "both"
-            yield Factor(name, options, focus, rarity=int(focus != "shards"), is_argument=True)
+            yield Factor(name, options, focus, rarity=int(focus != "shards"), is_argument=True, is_mode=kind == "str")
 
 
 def _forward_call(call: Call) -> Call | None:

@@ -93,6 +93,10 @@ class _Placer:
         }
         return map(self._case, in_turn(turns[self.chosen.focus]))
 
+    def with_each_partial(self) -> Iterator[OpCase]:
+        others = [R] * (len(self._tensors) - 1)
+        return (self._case((own, *others), shares="hostile") for own in self._options[0] if own.is_partial)
+
     def on_mesh(self, name: str) -> OpCase | None:
         mesh, rng = _OTHER_MESHES[name], self._rng
         first, second, partial = rng.choice(self._shards), rng.choice(self._shards), rng.choice(self._partials)
@@ -210,6 +214,8 @@ class _Planner:
         for placer in map(self._placer, self._selector.singles()):
             likely = placer.likely()
             yield from itertools.islice(likely, _FIRST_PASS)
+            if placer.chosen.in_another_mode:
+                yield from placer.with_each_partial()
             extras = [likely, self._on_another_mesh(placer)]
             if placer.chosen.sibling_of:
                 extras.append(placer.with_a_shard_and_a_partial())

@@ -44,6 +44,7 @@ class Chosen:
     focus: Focus = "both"
     sibling_of: "Chosen | None" = None
     """The call that it differs from in one argument."""
+    in_another_mode: bool = False
 
 
 class Selector:
@@ -169,7 +170,8 @@ class Selector:
         focuses = {factor.focus for factor, _ in picks}
         is_sibling = len(picks) == 1 and picks[0][0].is_argument
         focus = focuses.pop() if len(focuses) == 1 else "both"
-        return Chosen(program, choices, focus, base if is_sibling else None) if program else None
+        in_another_mode = any(factor.is_mode for factor, _ in picks)
+        return Chosen(program, choices, focus, base if is_sibling else None, in_another_mode) if program else None
 
     def _each_option(self, base: Chosen, factor: Factor) -> Iterator[Chosen]:
         for option in factor.options:
