@@ -213,11 +213,12 @@ def test_a_pointwise_op_meets_special_values_in_each_operand_beside_a_sum_and_wh
     assert {"any", "all"} <= {case.program.variant.producer for case in cases}
 
 
-def test_each_mode_of_an_op_soon_meets_each_partial():
+def test_each_mode_of_an_op_soon_meets_each_partial_with_its_flags_either_way():
     given = {"self": MATRIX, "dim": 0, "index": torch.zeros_like(MATRIX).long(), "src": -MATRIX, "reduce": "sum"}
-    cases = planned(aten.scatter_reduce.two, Call(aten.scatter_reduce.two, given), count=256)
-    met = {(case.program.call.given["reduce"], case.placements[0]) for case in cases}
-    modes, partials = ("sum", "prod", "amax", "amin", "mean"), ("P(sum)", "P(avg)", "P(max)", "P(min)")
+    cases = planned(aten.scatter_reduce.two, Call(aten.scatter_reduce.two, given | {"include_self": False}), count=288)
+    with_self = [case for case in cases if case.program.call.value("include_self")]
+    met = {(case.program.call.given["reduce"], case.placements[0]) for case in with_self}
+    modes, partials = ("prod", "amax", "amin", "mean"), ("P(sum)", "P(avg)", "P(max)", "P(min)")
     assert {(mode, parse(partial)) for mode in modes for partial in partials} <= met
 
 

@@ -1,6 +1,7 @@
 """Kinds of bad rule, each beside its fix. A rule is a list of `"output <- inputs"`."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from shardbot_validator.checks.judging import judge
 from shardbot_validator.checks.ranks import Threads
 from shardbot_validator.checks.shrinking import shrink
 from shardbot_validator.internals import dtensor
-from shardbot_validator.placement import parse
+from shardbot_validator.placement import Mesh, parse
+from tests.validator.cases import case as placed_case
 from tests.validator.cases import planned
 
 MATRIX = torch.randperm(24, generator=torch.Generator().manual_seed(0)).reshape(4, 6) - 11.5
@@ -201,6 +203,13 @@ def blocking_faults(op, given):
 def test_a_bad_rule_is_caught_and_its_fix_passes(function, given, bad, fixed):
     assert next(blocking_faults(registered(function, bad), {"dim": 0, **given}), None)
     assert [found.rule for _, found in blocking_faults(registered(function, fixed), {"dim": 0, **given})] == []
+
+
+def test_a_flattened_mesh_does_not_excuse_a_bad_rule():
+    op = registered(flipped, lambda x, dims: ["S(0) <- S(0)"])
+    flattened = replace(placed_case(op, ["S(0) R"], x=MATRIX, dims=[0]), mesh=Mesh((2, 2), "flattened"))
+    outcome = judge(flattened, Threads("cpu"))
+    assert (outcome.status, outcome.excuse) == ("incorrect", None)
 
 
 def test_an_argument_left_out_of_the_cache_key_is_caught_and_its_fix_passes():

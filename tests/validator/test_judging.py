@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from shardbot_validator.checks.ranks import Threads
 from shardbot_validator.checks.witnesses import evidence
 from shardbot_validator.internals import Moved, dtensor, sharing
 from shardbot_validator.internals.threads import Stopped, World
-from shardbot_validator.placement import parse
+from shardbot_validator.placement import Mesh, parse
 from shardbot_validator.report.rules import Collective
 from tests.validator.cases import case, program
 
@@ -49,6 +50,14 @@ def test_a_right_rule_is_right_on_uneven_shards(ranks, placements, mesh, status,
 
 def test_ranks_do_not_share_plans_for_nested_uneven_shards(ranks):
     assert judge(case(aten.cumsum.default, ["S(1) S(1)"], (2, 2), self=SQUARE, dim=1), ranks).status == "communicates"
+
+
+def test_an_op_is_not_blamed_for_a_gather_that_is_wrong_on_a_flattened_mesh(ranks):
+    nested = case(aten.cumsum.default, ["S(0) S(0)"], (2, 2), self=torch.arange(1.0, 7), dim=0)
+    outcome = judge(replace(nested, mesh=Mesh((2, 2), "flattened")), ranks)
+    if outcome.status == "communicates":
+        pytest.skip("this torch gathers uneven shards rightly on a flattened mesh")
+    assert outcome.excuse == "the fault is in redistribution on a flattened mesh, not in the op"
 
 
 def test_each_rank_gets_its_own_local_shape_argument(ranks):

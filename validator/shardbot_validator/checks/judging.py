@@ -15,7 +15,7 @@ from shardbot_validator.checks import fairness
 from shardbot_validator.checks.comparison import NO_OUTPUT, WRONG_COUNT, WRONG_VALUES, differing, spec_problem
 from shardbot_validator.checks.rank import Failure, Held
 from shardbot_validator.checks.ranks import Ran, Ranks, Threads
-from shardbot_validator.placement import R, label
+from shardbot_validator.placement import Mesh, R, label
 from shardbot_validator.report.rules import Excuse, Needs
 from shardbot_validator.results import NO_KERNEL, CaseStatus
 
@@ -144,6 +144,10 @@ def _excuse(case: OpCase, ranks: Ranks, wrong: Judgement) -> Excuse | None:
         dense = replace(case, program=replace(case.program, layouts={}))
         if _is_right(_judge(dense, ranks.run(dense, fairness.with_contiguous_kernels), ranks.device), wrong):
             return "the plain kernel disagrees with itself"
+    if case.mesh.kind == "flattened":  # No rule can see that a mesh was flattened.
+        unflattened = replace(case, mesh=Mesh(case.mesh.shape))
+        if _is_right(_judge(unflattened, ranks.run(unflattened), ranks.device), wrong):
+            return "the fault is in redistribution on a flattened mesh, not in the op"
     return None
 
 

@@ -7,7 +7,11 @@ Status = Literal["correct", "incorrect", "missing", "communicates", "refuses"]
 Kind = Literal["incorrect", "missing", "refuses", "unconfirmed"]
 Novelty = Literal["new", "existing", "fixed"]
 Needs = Literal["NaN or infinity", "ties", "overflow"]
-Excuse = Literal["no public function or autograd makes this call", "the plain kernel disagrees with itself"]
+Excuse = Literal[
+    "no public function or autograd makes this call",
+    "the plain kernel disagrees with itself",
+    "the fault is in redistribution on a flattened mesh, not in the op",
+]
 RuleChangeKind = Literal["gained", "lost", "raises", "communication"]
 Position = Literal["before dim", "at dim", "after dim"]
 """Where a rule's first sharded input dim lies, against the op's `dim` argument."""

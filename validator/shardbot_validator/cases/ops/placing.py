@@ -94,8 +94,13 @@ class _Placer:
         return map(self._case, in_turn(turns[self.chosen.focus]))
 
     def with_each_partial(self) -> Iterator[OpCase]:
-        others = [R] * (len(self._tensors) - 1)
-        return (self._case((own, *others), shares="hostile") for own in self._options[0] if own.is_partial)
+        """Also with each flag the other way, since one may keep the first tensor out of the result."""
+        call, others = self._program.call, [R] * (len(self._tensors) - 1)
+        flags = {name: value for name in call.parameters if isinstance(value := call.value(name), bool)}
+        flipped = (replace(self._program.variant, call=call.with_values(**{name: not flags[name]})) for name in flags)
+        for program in filter(None, [self._program, *map(self._selector.program, flipped)]):
+            partials = (own for own in self._options[0] if own.is_partial)
+            yield from (self._case((own, *others), program=program, shares="hostile") for own in partials)
 
     def on_mesh(self, name: str) -> OpCase | None:
         mesh, rng = _OTHER_MESHES[name], self._rng
