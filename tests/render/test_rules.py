@@ -114,3 +114,8 @@ def test_ops_that_differ_only_in_sizes_share_a_line_without_sizes():
         "communication", op="aten.mm.out", before=[GATHER], after=[Collective(kind="all-reduce", elements=9)]
     )
     assert lines(small, large) == [("P(sum) → P(sum)", "an all-reduce, in place of an all-gather")]
+
+
+def test_a_rule_that_is_partly_kept_says_so():
+    [block] = blocks_of(report(rule_changes=[change("lost", in_some_calls=True)]))
+    assert [line.condition for line in block.lines] == ["in some calls"]

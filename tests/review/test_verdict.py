@@ -1,11 +1,11 @@
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 
 from shardbot.errors import UsageError
 from shardbot.review.checking import OnOneTree, Shown
-from shardbot.review.comparison import blocks, is_the_bases_fault, standing
+from shardbot.review.comparison import blocks, is_the_bases_fault, only_exposes_a_stale_key, standing
 from shardbot.review.faults import is_implied
 from shardbot.review.findings import Cause, finding
 from shardbot.review.reports import dump_report, load_report
@@ -16,6 +16,7 @@ from shardbot_validator.report.rules import Collective, Finding, OpResult, Sourc
 from shardbot_validator.results import CaseResult, Witness
 
 OP = "aten.sum.default"
+NO_WITNESS = Witness(**dict.fromkeys(field.name for field in fields(Witness)))
 
 
 def report(*ops, findings=(), command="diff", **more):
@@ -92,10 +93,7 @@ def test_real_ranks_decide_what_a_fault_is_and_their_silence_decides_nothing(at_
 
 
 def test_only_a_new_fault_that_needs_no_edge_values_and_has_no_excuse_blocks():
-    fields = dict.fromkeys(
-        ("case", "symptom", "rule", "detail", "cause", "needs", "excuse", "rarity", "example", "repro")
-    )
-    plain = Witness(**fields)
+    plain = NO_WITNESS
     assert [blocks(plain, found) for found in ("new", "existing", "unconfirmed", "unanswered")] == [
         True,
         False,
@@ -111,6 +109,23 @@ def test_a_case_that_is_wrong_at_base_in_another_way_hides_no_new_fault():
     assert is_the_bases_fault(wrong, wrong)
     assert not is_the_bases_fault(replace(wrong, outputs="P(max)"), wrong)
     assert not is_the_bases_fault(replace(wrong, fingerprint="b"), wrong)
+
+
+@pytest.mark.parametrize(
+    ("this_case", "another_case", "is_excused"),
+    [
+        (result("refuses"), result("incorrect", problem="wrong shape", shows_a_rule=False), True),
+        (result("correct"), result("incorrect", problem="wrong shape", shows_a_rule=False), False),
+        (result("refuses"), result("incorrect", problem="wrong dtype", shows_a_rule=False), False),
+        (result("refuses"), result("incorrect", problem="wrong shape"), False),
+        (result("refuses"), result("refuses"), False),
+    ],
+)
+def test_a_stale_cache_entry_is_excused_only_if_the_base_has_it_for_other_placements(
+    this_case, another_case, is_excused
+):
+    witness = replace(NO_WITNESS, cause="wrong shape on a warm sharding cache")
+    assert only_exposes_a_stale_key(witness, "1", {"1": this_case, "2": another_case}) == is_excused
 
 
 def test_a_rule_on_two_mesh_dims_is_implied_by_that_of_one():
@@ -136,12 +151,25 @@ GATHER, REDUCE = [Collective(kind="all-gather", elements=4)], [Collective(kind="
         (result("communicates", collectives=GATHER), result("communicates", collectives=GATHER), []),
         (result("incorrect", "S(0)"), result("communicates"), []),
         (result("correct"), result("lost"), []),
+        (
+            replace(result("communicates", collectives=GATHER), inputs=["R"]),
+            replace(result("communicates", collectives=REDUCE), inputs=["R"]),
+            [],
+        ),
     ],
 )
 def test_rule_changes_and_which_of_them_a_setting_makes_block(base, head, changes):
     shown = Shown(base=OnOneTree({"1": base}), head=OnOneTree({"1": head}))
     assert [(own.change, own.rule, own.blocking) for own in rule_changes(OP, shown, losses_block=True)] == changes
     assert not any(own.blocking for own in rule_changes(OP, shown, losses_block=False))
+
+
+def test_a_rule_that_other_calls_keep_is_lost_only_in_some_calls():
+    base = OnOneTree({name: replace(result("correct", "S(0)"), id=name) for name in "12"})
+    for other, in_some_calls in ((result("correct", "S(0)"), True), (result("communicates"), False)):
+        head = OnOneTree({"1": result("communicates"), "2": replace(other, id="2")})
+        [lost] = rule_changes(OP, Shown(base=base, head=head), losses_block=False)
+        assert lost.in_some_calls == in_some_calls
 
 
 def test_findings_of_one_cause_share_an_id():

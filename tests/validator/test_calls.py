@@ -222,6 +222,11 @@ def test_each_mode_of_an_op_soon_meets_each_partial_with_its_flags_either_way():
     assert {(mode, parse(partial)) for mode in modes for partial in partials} <= met
 
 
+def test_a_program_has_the_strides_that_it_will_have_when_loaded():
+    made = program(aten.abs.default, self=MATRIX[:1, :1])
+    assert made.strides == type(made).from_json(made.json).strides == [(1, 1)]
+
+
 def test_a_view_past_the_end_of_its_tensor_is_invalid():
     view = {"size": [2, 2], "stride": [1, 2], "storage_offset": 1}
     with pytest.raises(RuntimeError, match="out of bounds"):

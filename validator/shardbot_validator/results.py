@@ -7,6 +7,7 @@ from typing import Any, Literal
 from shardbot_validator.report.rules import Collective, Counterexample, Excuse, Needs, OpResult, Position, SourceLine
 from shardbot_validator.scope import Device
 
+ON_A_WARM_CACHE = "on a warm sharding cache"
 SOME_RANKS = "raises on some ranks only, which hangs a real job"
 NO_KERNEL = "the plain op has no kernel here"
 GUARD = "a data-dependent guard"

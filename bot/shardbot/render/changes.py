@@ -84,10 +84,11 @@ def _line(rule: GeneralRule, changes: list[RuleChange]) -> Line:
     first = changes[0]
     alike = len({effect(change, exactly=False) for change in changes}) == 1
     mixed = "now communicates" if first.change == "lost" else ""
+    is_partly_kept = all(change.in_some_calls for change in changes)
     return Line(
         kind=first.change,
         rule=rule.text,
-        condition=rule.condition,
+        condition=", ".join(filter(None, [rule.condition, "in some calls" if is_partly_kept else ""])),
         effect=effect(first, exactly=False) if alike else mixed,
         exactly=effect(first) if alike else mixed,
         blocking=any(change.blocking for change in changes),

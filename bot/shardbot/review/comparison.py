@@ -1,8 +1,9 @@
 """Decides what a wrong result at head is: new, the base's own, or not confirmed. See "Verdicts" in docs/checks.md."""
 
+from collections.abc import Mapping
 from typing import Literal
 
-from shardbot_validator.results import Answer, CaseResult, Witness
+from shardbot_validator.results import ON_A_WARM_CACHE, Answer, CaseResult, Witness
 
 Standing = Literal["new", "existing", "unconfirmed", "unanswered"]
 
@@ -12,6 +13,14 @@ def is_the_bases_fault(at_head: CaseResult, at_base: CaseResult | None) -> bool:
     if at_base is None or at_base.status != "incorrect":
         return False
     return (at_head.rule, at_head.problem, at_head.fingerprint) == (at_base.rule, at_base.problem, at_base.fingerprint)
+
+
+def only_exposes_a_stale_key(witness: Witness, case_id: str, at_base: Mapping[str, CaseResult]) -> bool:
+    """A cache key belongs to the op. A change that lets one more placement through did not make it incomplete."""
+    was_right = case_id in at_base and at_base[case_id].is_right
+    stale = (own for own in at_base.values() if own.status == "incorrect" and not own.shows_a_rule)
+    is_known = any(witness.cause == f"{own.problem} {ON_A_WARM_CACHE}" for own in stale)
+    return is_known and not was_right
 
 
 def standing(at_head: Answer, at_base: Answer | None) -> Standing:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from shardbot.review.checking import Shown
-from shardbot.review.comparison import Standing, blocks, is_the_bases_fault, standing
+from shardbot.review.comparison import Standing, blocks, is_the_bases_fault, only_exposes_a_stale_key, standing
 from shardbot.review.faults import Suspect, ask_real_ranks, best_first, is_implied, write_up
 from shardbot.review.findings import Cause, fault, finding
 from shardbot.runner.host import Host
@@ -84,6 +84,8 @@ class NewFaults:
         if witness is None:
             made = finding(name, cause, "unconfirmed", rule, "new", suspect.failure or _DID_NOT_RECUR)
         else:
+            if found == "new" and only_exposes_a_stale_key(witness, suspect.result.id, own.base.results):
+                witness = replace(witness, excuse="the op's cache key is already incomplete at the base")
             change: Novelty = "existing" if found == "existing" else "new"
             made = fault(name, cause, witness, change, confirmed=found in ("new", "existing"))
             made = replace(made, blocking=blocks(witness, found))

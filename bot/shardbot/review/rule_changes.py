@@ -20,7 +20,8 @@ def _change(base: CaseResult, head: CaseResult) -> RuleChangeKind | None:
         return "gained" if is_placed(head) or base.status == "refuses" else None
     if (base.status, head.status) == ("correct", "communicates"):
         return "lost"
-    both_communicate = base.status == head.status == "communicates"
+    # On replicas, only the op that made the first input can have communicated.
+    both_communicate = base.status == head.status == "communicates" and is_placed(head)
     return "communication" if both_communicate and base.collectives != head.collectives else None
 
 
@@ -39,13 +40,17 @@ def rule_changes(name: str, shown: Shown, *, losses_block: bool) -> Iterator[Rul
         alike = (own for key, own in changed.items() if key[0] == change and _for_any_dim(key[1]) == _for_any_dim(rule))
         is_everywhere = tried <= {own.position for group in alike for _, own in group}
         base, head = min(pairs, key=lambda pair: (pair[1].size, pair[1].id))
+        positions = [] if is_everywhere else sorted({own.position for _, own in pairs if own.position})
+        kept = (own for own in shown.head.results.values() if own.rule == rule and own.status == base.status)
+        is_partly_kept = any(own.shows_a_rule and (not positions or own.position in positions) for own in kept)
         yield RuleChange(
             id=digest(name, change)[:6],
             op=name,
             rule=rule,
             change=change,
             blocking=losses_block and change in ("lost", "raises"),
-            positions=[] if is_everywhere else sorted({own.position for _, own in pairs if own.position}),
+            positions=positions,
+            in_some_calls=change in ("lost", "raises") and is_partly_kept,
             before=base.collectives,
             after=head.collectives,
             error=head.problem or base.problem,

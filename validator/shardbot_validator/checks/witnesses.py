@@ -19,7 +19,7 @@ from shardbot_validator.checks.shrinking import shrink
 from shardbot_validator.internals.ops import returns
 from shardbot_validator.placement import label
 from shardbot_validator.report.rules import Counterexample, Operand
-from shardbot_validator.results import Cases, Symptom, Witness
+from shardbot_validator.results import ON_A_WARM_CACHE, Cases, Symptom, Witness
 from shardbot_validator.scope import Device
 from shardbot_validator.server import say_what_runs
 
@@ -106,7 +106,7 @@ def _described(case: Case, judgement: Judgement, outputs: int) -> tuple[str, str
         if variant.write_through:
             cause = "a write through the view does not reach its base"
         elif variant.before or variant.warm_up:
-            cause += " on a warm sharding cache"
+            cause += f" {ON_A_WARM_CACHE}"
         elif variant.producer:
             setting = " after another op"
         elif mutated and judgement.output >= outputs - len(mutated):

@@ -11,6 +11,7 @@ Excuse = Literal[
     "no public function or autograd makes this call",
     "the plain kernel disagrees with itself",
     "the fault is in redistribution on a flattened mesh, not in the op",
+    "the op's cache key is already incomplete at the base",
 ]
 RuleChangeKind = Literal["gained", "lost", "raises", "communication"]
 Position = Literal["before dim", "at dim", "after dim"]
@@ -136,6 +137,8 @@ class RuleChange:
     blocking: bool = False
     positions: list[Position] = field(default_factory=list)
     """Of the cases that changed. Empty if the op has no `dim`, or the rule no shard."""
+    in_some_calls: bool = False
+    """A lost or raising rule still holds for other calls, which `positions` does not tell apart."""
     before: list[Collective] = field(default_factory=list)
     after: list[Collective] = field(default_factory=list)
     """The collectives of the smallest such case, at base and at head."""

@@ -69,7 +69,8 @@ def _by_type(call: Call, name: str) -> list[Any]:
         case "str":
             return list(WORDS.get(name, ()))
         case "ScalarType":
-            return list(_DTYPES)
+            # `out_dtype` picks the precision of a product. Only a fallback kernel takes integers there.
+            return [dtype for dtype in _DTYPES if dtype.is_floating_point or name != "out_dtype"]
         case "MemoryFormat":
             return list(_FORMATS)
     return []

@@ -108,6 +108,11 @@ def _body(variant: Variant, names: list[str], mutated: tuple[int, ...]) -> list[
     return [f"return {', '.join([source, *written])}"]
 
 
+def _as_if_loaded(tensor: Any) -> Any:
+    """`contiguous()` would keep any stride of a dim of size 1, which a stored case loses and a kernel may check."""
+    return tensor.clone(memory_format=torch.contiguous_format) if 1 in tensor.shape else tensor.contiguous()
+
+
 def _written(variant: Variant, mutated: tuple[int, ...], judged: tuple[Judged, ...]) -> OpProgram:
     tensors, preparation = list(variant.call.tensors), ()
     names = [_name(index) for index in range(len(tensors))]
@@ -126,7 +131,7 @@ def _written(variant: Variant, mutated: tuple[int, ...], judged: tuple[Judged, .
     return OpProgram(
         variant=variant,
         mutated=mutated,
-        inputs={_name(index): tensor.contiguous() for index, tensor in enumerate(tensors)},
+        inputs={_name(index): _as_if_loaded(tensor) for index, tensor in enumerate(tensors)},
         body=(*earlier, *body),
         twin=tuple(body) if variant.warm_up == "mesh" else None,
         preparation=preparation,
