@@ -17,7 +17,7 @@ def test_scatter_reduce_lacks_its_shard_rule_where_the_operands_agree_off_the_di
 def test_a_partial_rule_of_scatter_reduce_names_the_reductions_that_it_holds_for():
     rules = found("aten.scatter_reduce.two").rules
     (rule,) = (rule for rule in rules if "P(sum), R, P(sum) -> P(sum)" in rule.instances)
-    assert 'reduce == "sum"' in rule.guards
+    assert 'reduce in ("mean", "sum")' in rule.guards
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,8 @@ CORPUS = {
         shifted,
         {"by": 0.0},
         lambda *_: ["P(sum) <- P(sum)"],
-        lambda x, dim, by: ["P(sum) <- P(sum)"] * (by == 0),
+        # Booleans are summed by `or`, which no longer holds once adding has made them floats.
+        lambda x, dim, by: ["P(sum) <- P(sum)"] * (by == 0 and x.tensor_meta.dtype != torch.bool),
     ),
     "a negative factor keeps a maximum": (
         scaled,
