@@ -19,7 +19,7 @@ come first. The reports have every rule, with its repro. To write this page:
 
 ```sh
 shardbot validate --all-registered --budget 1 --incorrect-only --python PYTHON_WITH_THAT_TORCH --json ops.json
-shardbot validate redistribute loss_parallel gradients aten.argmax.default --incorrect-only \\
+shardbot validate redistribute loss_parallel gradients aten.argmax.default aten.view.default --incorrect-only \\
     --python PYTHON_WITH_THAT_TORCH --json others.json
 python -m benchmarks.wrong_rules ops.json others.json > docs/wrong-rules.md
 ```

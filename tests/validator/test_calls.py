@@ -257,3 +257,10 @@ def test_eleven_of_twenty_seven_rows_cover_every_pair():
     for _ in range(11):
         covering.take_best(rows, lambda row: row)
     assert not any(covering.gain(row) for row in rows)
+
+
+def test_a_reshape_meets_the_strided_shards_that_merging_leaves_and_uneven_dims_on_two_mesh_dims():
+    op = aten.view.default
+    cases = planned(op, Call(op, {"self": torch.randn(5, 5), "size": [25]}))
+    met = {(tuple(case.program.call.value("size")), case.placements[0]) for case in cases}
+    assert {((6, 4), parse("SS(0,2)")), ((2, 3, 8), parse("S(0) SS(0,3)")), ((6,), parse("S(1) R"))} <= met

@@ -13,6 +13,7 @@ from shardbot_validator.cases.ops.choices import Choice, every_choice, has_parti
 from shardbot_validator.cases.ops.operands import with_ties_in_the_middle
 from shardbot_validator.cases.ops.producers import PRODUCERS
 from shardbot_validator.cases.ops.programs import OpProgram, WarmUp
+from shardbot_validator.cases.ops.reshapes import reshape_cases
 from shardbot_validator.cases.ops.selection import Chosen, Selector
 from shardbot_validator.cases.pieces import Shares
 from shardbot_validator.placement import MAX, MIN, PLAIN, SUM, Mesh, R, can_mix, shard, strided
@@ -264,7 +265,7 @@ class _Planner:
         placements = in_turn(base.every_placement() for base in self._bases)
         singles = self._singles()
         streams = [placements, singles, singles, self._settings_of_bases(), placements, singles, self._samples()]
-        return in_turn([*streams, singles, self._pairs_of_choices()])
+        return in_turn([*streams, singles, self._pairs_of_choices(), reshape_cases(self._selector, self._scope)])
 
 
 def op_cases(selector: Selector, scope: Scope) -> Iterator[OpCase]:
