@@ -251,6 +251,20 @@ def test_the_cache_is_warmed_by_a_call_that_shares_its_key_and_not_its_result():
     }
 
 
+def test_another_sample_warms_the_cache_when_it_already_has_the_value_that_a_variation_would_try():
+    op, generator = aten.flip.default, torch.Generator().manual_seed(0)
+    samples = [{"self": torch.randn(5, 10, 5, generator=generator), "dims": d} for d in ([0, 1, 2], [0], [-1])]
+    warmed = [case for case in planned(op, *(Call(op, given) for given in samples)) if case.program.variant.before]
+
+    def flips_its_shard(case, call):
+        return any(case.placements[0] == parse(f"S({dim % 3})") for dim in call.given["dims"])
+
+    assert any(
+        flips_its_shard(case, case.program.call) and not flips_its_shard(case, case.program.variant.before)
+        for case in warmed
+    )
+
+
 def test_eleven_of_twenty_seven_rows_cover_every_pair():
     rows = [tuple(enumerate((a, b, c))) for a in range(3) for b in range(3) for c in range(3)]
     covering = Covering()

@@ -136,10 +136,12 @@ class _Placer:
     def after_a_sibling(self, siblings: list[Chosen]) -> Iterator[OpCase]:
         """A stale cache entry shows only after a call that shares its key and has another result."""
         call = self._program.call
-        for other in (sibling.program for sibling in siblings):
-            same_tensors = list(map(id, other.call.tensors)) == list(map(id, call.tensors))
-            is_sibling = same_tensors and call.differs_in_one_value(other.call)
-            if is_sibling and self._selector.have_other_results(self._program, other):
+        forms = [(tensor.shape, tensor.dtype) for tensor in call.tensors]
+        for like in (sibling.program.call for sibling in siblings):
+            if [(t.shape, t.dtype) for t in like.tensors] != forms or not call.differs_in_one_value(like):
+                continue
+            other = self._selector.program(replace(self._program.variant, call=like.with_tensors(call.tensors)))
+            if other and self._selector.have_other_results(self._program, other):
                 yield from self._around([*self._shards[:2], *self._partials[:1]], before=other.call)
                 # A stale decision shows only if the first call allowed more than the second, so try both orders.
                 yield from self._around(self._shards[:2], call=other.call, before=call)
@@ -225,7 +227,7 @@ class _Planner:
             extras = [likely, self._on_another_mesh(placer)]
             if placer.chosen.sibling_of:
                 extras.append(placer.with_a_shard_and_a_partial())
-                warm = placer.after_a_sibling(list(siblings))
+                warm = placer.after_a_sibling([*siblings, *self._selector.samples])
                 siblings.append(placer.chosen)
                 yield from itertools.islice(warm, 1)
                 extras += [itertools.islice(placer.laid_out(), 2), warm, itertools.islice(placer.written_through(), 2)]
