@@ -81,7 +81,8 @@ weight = placed(torch.randn(64, 32)).requires_grad_()
 scale(weight).backward(placed(torch.randn(64, 32) * 1e-9))
 centre(placed(torch.randn(64, 32, dtype=torch.bfloat16)))  # The second.
 
-print("left behind", subprocess.Popen(["sleep", "600"], start_new_session=True, stdout=subprocess.DEVNULL).pid)
+stray = subprocess.Popen(["sleep", "600"], start_new_session=True, stdout=subprocess.DEVNULL)
+sys.stdout.write(f"left behind {stray.pid}\n")  # One write: `print` makes several, which the ranks interleave.
 dist.barrier()
 if rank == 1:
     raise ValueError(sys.argv[1:])
