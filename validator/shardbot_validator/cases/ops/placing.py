@@ -197,6 +197,7 @@ class _Planner:
     def __init__(self, selector: Selector, scope: Scope) -> None:
         self._selector, self._scope = selector, scope
         self._bases = list(map(self._placer, selector.bases))
+        self._other_samples = selector.samples[len(self._bases) :]
         self._pairs = Covering()
         self._rng: random.Random = selector.rng("meshes")
 
@@ -227,7 +228,7 @@ class _Planner:
             extras = [likely, self._on_another_mesh(placer)]
             if placer.chosen.sibling_of:
                 extras.append(placer.with_a_shard_and_a_partial())
-                warm = placer.after_a_sibling([*siblings, *self._selector.samples])
+                warm = placer.after_a_sibling([*siblings, *self._other_samples])
                 siblings.append(placer.chosen)
                 yield from itertools.islice(warm, 1)
                 extras += [itertools.islice(placer.laid_out(), 2), warm, itertools.islice(placer.written_through(), 2)]
@@ -237,7 +238,7 @@ class _Planner:
         yield from in_turn(later)
 
     def _samples(self) -> Iterator[OpCase]:
-        placers = map(self._placer, self._selector.samples[len(self._bases) :])
+        placers = map(self._placer, self._other_samples)
         return in_turn(
             in_turn(
                 [
