@@ -4,50 +4,38 @@ With `--cases`, each op runs only its first N cases and ops of one kind share th
 """
 
 import argparse
-import contextlib
 import sys
 from collections import Counter
 
 from shardbot.options import Options
-from shardbot.review.catalog import open_catalog
-from shardbot.review.checking import Checker
-from shardbot.review.index import kinds
-from shardbot.review.plans import Planner
-from shardbot.review.reporting import in_groups
-from shardbot.review.schedule import Target
-from shardbot.review.statements import read_source
-from shardbot.review.subjects import Subjects
+from shardbot.review.change.statements import read_source
+from shardbot.review.engine import Engine, in_groups
+from shardbot.review.planning.budget import Target
+from shardbot.review.running.trees import one_tree
+from shardbot.review.targets.index import kinds
 from shardbot.runner.host import Host
-from shardbot.runner.validator import Slots, start_validator
 from shardbot.trees.changes import DTENSOR
-from shardbot.trees.overlay import Build, lay_out
-from shardbot_validator.scope import Scope
-from shardbot_validator.subjects import is_op
-from shardbot_validator.tasks import DescribeRegistry
+from shardbot.trees.overlay import Build
+from shardbot_validator.protocol.subjects import is_op
 
 BEYOND_OPS = ("_api.py", "_redistribute.py", "placement_types.py", "parallel/style.py", "parallel/loss.py")
 OTHERS_OF_A_KIND = 2
 
 
-def executed_lines(build: Build, host: Host, most: int | None) -> tuple[set[str], set[str]]:
+def executed_lines(host: Host, most: int | None) -> tuple[set[str], set[str]]:
     """By cases, and on import."""
-    options = Options()
-    with contextlib.ExitStack() as stack:
-        tree = stack.enter_context(lay_out(build, {}))
-        validator = stack.enter_context(
-            start_validator("the build", tree, options, host, Slots(host.jobs), with_coverage=True)
-        )
-        catalog, registry = stack.enter_context(open_catalog(tree, options, host)), validator.run(DescribeRegistry())
-        subjects = Subjects(options, registry)
-        everything = subjects.everything(catalog)
-        steps = {name: Target(subject=subjects[name]).steps for name in everything}
-        for first, members in kinds(filter(is_op, everything), registry).items() if most else ():
+    options = Options(device="cpu")
+    with one_tree(None, options, host, with_marks=True) as trees:
+        engine, registry = Engine(trees, options, host), trees.head.registry
+        targets = {name: Target(subject=engine.subjects[name]) for name in engine.subjects.everything(trees.samples[0])}
+        steps = {name: target.every_step for name, target in targets.items()}
+        for first, members in kinds(filter(is_op, targets), registry).items() if most else ():
             steps |= {op: [0] if at <= OTHERS_OF_A_KIND else [] for at, op in enumerate(members)}
-            steps[first] = Target(subject=subjects[first]).steps[: most // subjects[first].workload.step]
-        checker = Checker(head=validator, planner=Planner(catalogs=[catalog], scope=Scope(), host=host))
-        for group in in_groups([Target(subject=subjects[name]) for name in sorted(everything) if steps[name]]):
+            steps[first] = targets[first].every_step[: most // targets[first].subject.workload.step]
+        checker = engine.checker()
+        for group in in_groups([targets[name] for name in sorted(targets) if steps[name]]):
             checker.run({target: steps[target.subject.name] for target in group})
-            checker.shown.clear()
+            checker.hand_over(group)
     return checker.executed_at_head, set(registry.executed_on_import)
 
 
@@ -70,7 +58,7 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable)
     given = parser.parse_args()
     build = Build.of(given.python)
-    executed = executed_lines(build, Host(python=given.python), given.cases)
+    executed = executed_lines(Host(python=given.python), given.cases)
     rules = [path for path in build.dtensor if "/_ops/" in path and not path.endswith("strategy_validation.py")]
     report("`_ops/`", rules, build, *executed)
     report("The API, redistribution and parallel styles", [DTENSOR + path for path in BEYOND_OPS], build, *executed)

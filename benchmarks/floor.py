@@ -10,15 +10,15 @@ import time
 import torch
 from torch.distributed.tensor import DTensor, init_device_mesh
 
-from shardbot_validator import startup
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.placing import op_cases
 from shardbot_validator.cases.ops.selection import Selector
+from shardbot_validator.checks import harness
 from shardbot_validator.checks.judging import judge
 from shardbot_validator.checks.ranks import Threads
 from shardbot_validator.internals import dtensor, sharing
-from shardbot_validator.placement import PLAIN
-from shardbot_validator.scope import Scope
+from shardbot_validator.protocol.placement import PLAIN
+from shardbot_validator.protocol.scope import Scope
 
 aten = torch.ops.aten
 MATRIX = torch.randperm(24).reshape(4, 6) - 11.5
@@ -44,7 +44,7 @@ def floor_seconds(case, mesh) -> float:
 
 
 def main() -> None:
-    startup.load_harness()
+    harness.load()
     scope = Scope(world_size=2)
     plans = (op_cases(Selector(sample.op, [sample], scope, "cpu"), scope) for sample in SAMPLES)
     cases = [case for plan in plans for case in itertools.islice(plan, 200) if case.program.variant.is_bare]

@@ -8,28 +8,20 @@ base serves every mutant.
 
 import argparse
 import ast
-import contextlib
 import copy
 import random
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardbot.options import Options
-from shardbot.review.catalog import open_catalog
-from shardbot.review.checking import Checker
-from shardbot.review.impact import Impact
-from shardbot.review.pair import Pair
-from shardbot.review.plans import Planner
-from shardbot.review.schedule import within_budget
-from shardbot.review.stored_results import StoredResults
-from shardbot.runner.cache import Cache
+from shardbot.review.diff import Diff
+from shardbot.review.running.trees import Trees, one_tree
 from shardbot.runner.host import Host
 from shardbot.runner.validator import DoesNotImport, Slots, start_validator
 from shardbot.trees.changes import DTENSOR, Change
 from shardbot.trees.overlay import Build, lay_out
-from shardbot_validator.scope import Scope
-from shardbot_validator.tasks import DescribeRegistry
+from shardbot_validator.protocol.results import CaseResult
 
 OTHER_COMPARISON = {
     **{ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt},
@@ -93,26 +85,21 @@ def all_mutants(build: Build) -> Iterator[Mutant]:
             yield from (Mutant(path, node, text) for node in nodes for text in replacements(node, imported))
 
 
-def first_difference(pair: Pair, options: Options, host: Host) -> tuple[str | None, bool]:
+def first_difference(trees: Trees, options: Options, host: Host) -> tuple[str | None, bool]:
     """The subject of the first case that differs, and whether any case executed the mutant."""
-    impact = Impact(pair, options, host)
-    stored = StoredResults(Cache(host.cache), pair.base.tree, pair.base_registry, impact.decompositions, writes=True)
-    planner = Planner(catalogs=pair.catalogs, scope=Scope(), host=host)
-    checker = Checker(head=pair.head, base=pair.base, planner=planner, reach=impact.reach, stored=stored)
+    diff = Diff(trees, options, host)
+    targets = diff.targets()
+    checker = diff.checker(targets, trusts_the_base=True)
 
-    def rounds() -> Iterator[None]:
-        yield from map(checker.run, within_budget(impact.targets, options.budget))
-        yield from checker.mutate_toward_the_unreached(impact.targets)
+    def essence(result: CaseResult) -> object:
+        return result.status, result.rule, result.collectives, result.fingerprint
 
-    def essence(result: object) -> object:
-        return result and (result.status, result.rule, result.collectives, result.fingerprint)
-
-    for _ in rounds():
-        for name, shown in checker.shown.items():
-            in_both = shown.head.results.keys() & shown.base.results.keys()
-            if shown.lost or any(essence(shown.head.results[at]) != essence(shown.base.results[at]) for at in in_both):
+    for _ in diff.rounds(checker, targets):
+        for name, own in checker.by_subject.items():
+            head, base = own.head.results, own.base.results
+            if own.why_incomplete or any(essence(head[at]) != essence(base[at]) for at in head.keys() & base.keys()):
                 return name, True
-    return None, bool(checker.executed_at_head.intersection(impact.reach.watched[: impact.reach.edited]))
+    return None, any(not checker.seen(t).missed_every_edit for t in targets if t.subject.name in checker.by_subject)
 
 
 def main() -> None:
@@ -127,27 +114,17 @@ def main() -> None:
         Slots(host.jobs),
         0,
     )
-    with contextlib.ExitStack() as stack:
-        tree = stack.enter_context(lay_out(build, {}))
-        base = stack.enter_context(start_validator("the base", tree, options, host, slots, with_coverage=True))
-        shared = {"base": base, "base_registry": base.run(DescribeRegistry()), "notes": []}
-        catalog = stack.enter_context(open_catalog(tree, options, host))
+    with one_tree(None, options, host, with_marks=True) as released:
         for mutant in mutants:
             files = build.dtensor | {mutant.path: mutant.applied_to(build.dtensor[mutant.path])}
             change = Change(base_commit="", head_commit=None, base=build.dtensor, head=files, changed=(mutant.path,))
             with (
                 lay_out(build, files) as mutated,
-                start_validator("the head", mutated, options, host, slots, with_coverage=True) as head,
+                start_validator("the head", mutated, options, host, slots, with_marks=True) as head,
             ):
                 try:
-                    pair = Pair(
-                        change=change,
-                        head=head,
-                        head_registry=head.run(DescribeRegistry()),
-                        catalogs=[catalog],
-                        **shared,
-                    )
-                    subject, is_reached = first_difference(pair, options, host)
+                    trees = replace(released, base=released.head, head=head, change=change)
+                    subject, is_reached = first_difference(trees, options, host)
                 except DoesNotImport:
                     subject = "the import"
             survivors += not subject

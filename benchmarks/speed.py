@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measure import Cost, measure
 from tests.checkout import Checkout
-from tests.review.cli import MATH_OPS, RIGHT_AMIN, WRONG_AMIN
+from tests.command import MATH_OPS, RIGHT_AMIN, WRONG_AMIN
 
 OPS = "add,mul,mm,bmm,squeeze,sum,cumsum,softmax,gather,transpose"
 PEER = (sys.executable, "-m", "torch.distributed.tensor._ops.strategy_validation", "--device", "cpu", "--op")

@@ -13,7 +13,7 @@ from shardbot.runner.host import Host
 from shardbot.suggest.scratch import with_strategies
 from shardbot.suggest.source import module_of
 from shardbot.suggest.trying import suggest_strategies
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 OPS = (
     "aten.scatter_reduce.two",

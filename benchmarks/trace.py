@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[1] / "tests/trace/transformer.py"
+SCRIPT = Path(__file__).parents[1] / "tests/validator/tracing/transformer.py"
 STEPS = 20
 
 

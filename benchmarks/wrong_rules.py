@@ -4,9 +4,9 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from shardbot.render.text import code_cell, inline
-from shardbot.review.reports import load_report
-from shardbot_validator.report.rules import Finding
+from shardbot.render.wording.text import code_cell, inline
+from shardbot.reports.as_json import load_report
+from shardbot_validator.protocol.report.findings import Finding
 
 HEADER = """\
 # Wrong results in torch {torch}

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from shardbot_validator.protocol.scope import PROFILES, Scope
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -32,3 +34,13 @@ class Options:
     exhaustive: bool = False
     part: tuple[int, int] = (0, 1)
     """(i, n): check every nth op from the ith. Part 0 also runs the xfail tests."""
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(
+            profile=PROFILES[self.profile],
+            dtype=self.dtype,
+            world_size=self.world_size,
+            max_samples=self.max_samples,
+            seed=self.seed,
+        )

@@ -16,9 +16,9 @@ from shardbot.gate.requests import Refusal, Request, follow
 from shardbot.gate.results import Result, incomplete
 from shardbot.gate.stacks import Below
 from shardbot.gate.waivers import Fault, Waiver
-from shardbot.review import verdict
-from shardbot_validator.report import Effort, Report, Run
-from shardbot_validator.report.rules import Finding, OpResult, SourceLine
+from shardbot.reports import verdict
+from shardbot_validator.protocol.report import Effort, Report, Run
+from shardbot_validator.protocol.report.findings import Finding, OpResult, SourceLine
 
 COMMITS = Commits(base="a", head="b", trunk="a")
 BLOCKING = Policy(advisory=False, undecided="action_required")

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from shardbot.gate.waivers import Fault, Waiver
-from shardbot.render.context import CommentContext
-from shardbot.review.verdict import decide
-from shardbot_validator.report import Effort, Report, Run
-from shardbot_validator.report.rules import (
+from shardbot.render.wording.context import CommentContext
+from shardbot.reports.verdict import decide
+from shardbot_validator.protocol.report import Effort, Report, Run
+from shardbot_validator.protocol.report.findings import (
     Cell,
     Collective,
     Counterexample,
@@ -17,7 +17,7 @@ from shardbot_validator.report.rules import (
     RuleChange,
     SourceLine,
 )
-from shardbot_validator.report.xfails import XfailFlip
+from shardbot_validator.protocol.report.xfails import XfailFlip
 
 RULE_LINE = SourceLine("torch/distributed/tensor/_ops/_math_ops.py", 412)
 EXAMPLE = Counterexample(

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.checkout import TORCH, Checkout
-from tests.review.cli import MATH_OPS, RIGHT_AMIN, WRONG_AMIN, run_repro, shardbot
+from tests.command import MATH_OPS, RIGHT_AMIN, WRONG_AMIN, run_repro, shardbot
 
 SOFTMAX_AS_LINEAR = """
 

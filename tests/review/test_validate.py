@@ -3,7 +3,7 @@ from importlib.metadata import version
 import pytest
 
 from tests.checkout import Checkout
-from tests.review.cli import MATH_OPS, RIGHT_AMIN, WRONG_AMIN, run_repro, shardbot
+from tests.command import MATH_OPS, RIGHT_AMIN, WRONG_AMIN, run_repro, shardbot
 
 on_the_reference_build = pytest.mark.skipif(not version("torch").startswith("2.13.0"), reason="faults of torch 2.13.0")
 

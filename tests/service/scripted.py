@@ -20,11 +20,11 @@ from pathlib import Path
 from shardbot import machine
 from shardbot.cli import main
 from shardbot.errors import Cancelled, UsageError
+from shardbot.reports.verdict import decide
 from shardbot.review import diff
-from shardbot.review.verdict import decide
 from shardbot.trees.changes import DTENSOR
-from shardbot_validator.report import Report, Run
-from shardbot_validator.report.rules import Counts, Finding, OpResult, RuleChange, SourceLine
+from shardbot_validator.protocol.report import Report, Run
+from shardbot_validator.protocol.report.findings import Counts, Finding, OpResult, RuleChange, SourceLine
 from tests.service.pulls import RULES
 
 RULE = "S(0) -> S(0)"

@@ -8,7 +8,7 @@ import pytest
 from shardbot.github.client import Client
 from shardbot.github.connection import AppConnection, GitHubError, TokenConnection, rate_limit_seconds
 from shardbot.github.records import Pull
-from shardbot.render.display import Annotation, Check
+from shardbot.render.github.display import Annotation, Check
 from tests.service.needs import require_npm_package
 from tests.standin import Fault, eventually, openapi
 from tests.standin.server import Exchange

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardbot.gate.commands import Help, Mistake, Validate, Waive, find_commands, parse_command
-from shardbot.render import messages
+from shardbot.render.github import messages
 
 SQUEEZE = Validate(ops=("squeeze",))
 

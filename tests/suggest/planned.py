@@ -8,7 +8,7 @@ from shardbot_validator.cases import planning
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.checks.missing.search import general_rules, missing_rules
 from shardbot_validator.internals.ops import overload
-from shardbot_validator.scope import Scope
+from shardbot_validator.protocol.scope import PROFILES, Scope
 
 
 def floats(*shape):
@@ -43,14 +43,14 @@ CALLS = {
 @functools.cache
 def plan(op, profile="default"):
     recorded = [Call(overload(op), given).json for given in CALLS[op]]
-    return planning.plan({op: 360}, {op: recorded}, Scope(profile=profile), "cpu", [])[op].cases
+    return planning.plan({op: 360}, {op: recorded}, Scope(profile=PROFILES[profile]), "cpu")[op].cases
 
 
 @functools.cache
 def missing(op, profile="default"):
     """As if DTensor had no rule for the op."""
     cases = plan(op, profile)
-    return missing_rules(cases, [case["id"] for case in cases.cases], Scope(profile=profile))
+    return missing_rules(cases, [case["id"] for case in cases.cases], Scope(profile=PROFILES[profile]))
 
 
 @functools.cache

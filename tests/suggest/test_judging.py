@@ -4,9 +4,9 @@ import pytest
 
 from shardbot.suggest.judging import after
 from shardbot.suggest.strategy import Strategy
-from shardbot_validator.report import Report, Run
-from shardbot_validator.report.rules import Counts, Finding, OpResult, RuleChange
-from shardbot_validator.strategies import GeneralRule
+from shardbot_validator.protocol.report import Report, Run
+from shardbot_validator.protocol.report.findings import Counts, Finding, OpResult, RuleChange
+from shardbot_validator.protocol.strategies import GeneralRule
 
 OP, OUT = "aten.glu.default", "aten.glu.out"
 

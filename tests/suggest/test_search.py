@@ -2,7 +2,7 @@ import pytest
 
 from shardbot_validator.checks.missing.conditions import Clause, widest
 from shardbot_validator.checks.missing.search import missing_rules
-from shardbot_validator.scope import Scope
+from shardbot_validator.protocol.scope import Scope
 from tests.suggest.planned import found, missing, plan
 
 FINITE = "only for finite values"

@@ -4,7 +4,7 @@ import pytest
 
 from shardbot.xfails.choice import Reach, choose
 from shardbot.xfails.controls import Control, control_candidates
-from shardbot_validator.xfails.tasks import GeneratedTest, Index, Listing, OpInfoCalls, Result
+from shardbot_validator.protocol.xfails import GeneratedTest, Index, Listing, OpInfoCalls, Result
 
 INDEX = Index(
     opinfos={

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from shardbot.errors import UsageError
-from shardbot.render.xfails import xfail_markdown
+from shardbot.render.github.xfails import xfail_markdown
 from shardbot.xfails import apply_patch
 from shardbot.xfails.editing import editable_lists, with_only, with_toggled
 from shardbot.xfails.lists import MAIN_FILE, Unreadable, read_lists
 from shardbot.xfails.patch import unified_diff
-from shardbot_validator.report import Report, Run
+from shardbot_validator.protocol.report import Report, Run
 from tests.xfails.sample import sample_text
 
 SHARED = "torch/testing/_internal/shared.py"

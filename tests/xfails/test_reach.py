@@ -9,8 +9,8 @@ import torch
 from shardbot.xfails.choice import Reach
 from shardbot_validator.internals import Moved
 from shardbot_validator.internals import xfails as internals
+from shardbot_validator.protocol.xfails import GeneratedTest
 from shardbot_validator.xfails import loading, reach
-from shardbot_validator.xfails.tasks import GeneratedTest
 
 
 @pytest.fixture

@@ -4,10 +4,11 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from shardbot.render.xfails import xfail_markdown, xfail_renderables
-from shardbot_validator.report import Report, Run
-from shardbot_validator.report.rules import SourceLine
-from shardbot_validator.report.xfails import CheckedEntry, UnsettledTest, XfailDetails, XfailEntry, XfailFlip
+from shardbot.render.github.xfails import xfail_markdown
+from shardbot.render.terminal.xfails import xfail_renderables
+from shardbot_validator.protocol.report import Report, Run
+from shardbot_validator.protocol.report.findings import SourceLine
+from shardbot_validator.protocol.report.xfails import CheckedEntry, UnsettledTest, XfailDetails, XfailEntry, XfailFlip
 
 ENTRY = XfailEntry(op="nansum", mark="xfail", set="no_strategy", source=SourceLine("test/test_ops.py", 41))
 PATCH = '--- a/f\n+++ b/f\n@@ -1 +0,0 @@\n-    xfail("nansum"),\n'

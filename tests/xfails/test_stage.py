@@ -15,7 +15,7 @@ from shardbot.trees.overlay import Build, lay_out
 from shardbot.xfails import apply_patch, compare_xfails, op_xfails
 from shardbot.xfails.lists import read_lists
 from shardbot.xfails.suite import index_key
-from shardbot_validator.report import Report, Run
+from shardbot_validator.protocol.report import Report, Run
 from tests.checkout import Checkout
 from tests.xfails.sample import TEST_FILE, add_replicating_strategy, add_test_file, flip_xfails
 

@@ -6,10 +6,10 @@ from shardbot.xfails import XfailOutcome
 from shardbot.xfails.choice import Choice
 from shardbot.xfails.repair import wanted_marks
 from shardbot.xfails.trials import SAMPLING_BUDGET, TARGETED_BUDGET, Trials
-from shardbot_validator.report import Report, Run
-from shardbot_validator.report.rules import SourceLine
+from shardbot_validator.protocol.report import Report, Run
+from shardbot_validator.protocol.report.findings import SourceLine
+from shardbot_validator.protocol.xfails import GeneratedTest, Listing, Result
 from shardbot_validator.xfails.failures import describe_failure
-from shardbot_validator.xfails.tasks import GeneratedTest, Listing, Result
 
 
 class Scripted:

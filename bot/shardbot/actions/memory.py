@@ -12,8 +12,8 @@ from shardbot.gate.waivers import Waiver
 from shardbot.github import replies
 from shardbot.github.events import requests_in
 from shardbot.github.records import Comment
-from shardbot.render import messages
-from shardbot.render.comment import MARKER
+from shardbot.render.github import messages
+from shardbot.render.github.comment import MARKER
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from shardbot.gate.waivers import Waiver
 from shardbot.github import replies
 from shardbot.github.events import PullEvent, read_event
 from shardbot.github.records import Pull
-from shardbot.render import messages
+from shardbot.render.github import messages
 
 
 @outlasting_github

@@ -13,12 +13,12 @@ from shardbot.gate.commits import Commits
 from shardbot.gate.decision import PullState, abandoned
 from shardbot.gate.results import Result
 from shardbot.github import replies
-from shardbot.render import messages
-from shardbot.render.comment import render_reply
-from shardbot.render.display import comment_context, display
-from shardbot.review.reports import load_report
-from shardbot.review.verdict import decide
-from shardbot_validator.report import Report
+from shardbot.render.github import messages
+from shardbot.render.github.comment import render_reply
+from shardbot.render.github.display import comment_context, display
+from shardbot.reports.as_json import load_report
+from shardbot.reports.verdict import decide
+from shardbot_validator.protocol.report import Report
 
 MAX_REPORT_BYTES = 128 << 20
 

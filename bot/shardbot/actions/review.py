@@ -27,7 +27,7 @@ from shardbot.review.on_build import diff_on_build
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.settings import Settings
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 # This job may not write, so a block shows only once it has ended. It goes on for this long, to find what else blocks.
 AFTER_A_BLOCK_SECONDS = 300.0

@@ -19,7 +19,7 @@ from shardbot.gate.policy import Status
 from shardbot.gate.results import Result, incomplete
 from shardbot.gate.stacks import Below
 from shardbot.gate.waivers import Shown, Waiver, blockers
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 MAX_CHARACTERS = 65_000  # Of a check's text.
 _DATA = re.compile(r"<!-- shardbot data ([\w+/=]*) -->\s*\Z")

@@ -19,8 +19,8 @@ from shardbot.gate.stacks import Below
 from shardbot.github import replies
 from shardbot.github.mirror import Mirror
 from shardbot.github.records import CheckText, MergeGroup, Pull
-from shardbot.render.comment import MARKER
-from shardbot.render.display import Check, Display, display
+from shardbot.render.github.comment import MARKER
+from shardbot.render.github.display import Check, Display, display
 
 SETTLE_SECONDS = 3.0
 _ROUNDS = 4

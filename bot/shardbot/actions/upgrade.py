@@ -15,7 +15,7 @@ from shardbot.gate.requests import Request
 from shardbot.gate.results import Result
 from shardbot.gate.waivers import Fault, Waiver
 from shardbot.github.records import CheckText
-from shardbot_validator.report.rules import Finding
+from shardbot_validator.protocol.report.findings import Finding
 
 _ENTRY = re.compile(r"^\*\*`(?P<op>[^`]+)`: `(?P<rule>[^`]+)`\*\* is incorrect(?P<rest>.*)(?P<items>(?:\n- .*)*)", re.M)
 _ALSO = r" Also {}((?:`[^`]+`(?:, )?)+)"

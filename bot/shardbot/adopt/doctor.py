@@ -16,7 +16,7 @@ from shardbot.errors import UsageError
 from shardbot.github.client import Client
 from shardbot.github.connection import AppConnection, GitHubError, Unavailable
 from shardbot.options import Options
-from shardbot.review.self_test import prove_harness
+from shardbot.review.running.self_test import prove_harness
 from shardbot.runner.host import Host
 from shardbot.runner.sandbox import SHARED_PROCESSES, has_own_processes
 from shardbot.service.database import open_database

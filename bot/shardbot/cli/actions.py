@@ -16,12 +16,12 @@ from shardbot.actions.workflow import Plan, Workflow, report_file, variable
 from shardbot.errors import UsageError
 from shardbot.github.connection import GitHubError
 from shardbot.github.events import Malformed
-from shardbot.render.comment import render_comment
-from shardbot.render.page import render_page
-from shardbot.review.reports import dump_report
-from shardbot.review.verdict import EXIT_STATUS
+from shardbot.render.github.comment import render_comment
+from shardbot.render.page.document import render_page
+from shardbot.reports.as_json import dump_report
+from shardbot.reports.verdict import EXIT_STATUS
 from shardbot.settings import load_settings
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 _folder = click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 

@@ -11,7 +11,7 @@ from shardbot.adopt import registration
 from shardbot.adopt.doctor import diagnose
 from shardbot.adopt.manifest import manifest
 from shardbot.errors import UsageError
-from shardbot.render.text import one_line
+from shardbot.render.wording.text import one_line
 from shardbot.settings import DEFAULT_FILE, load_settings, settings_file, settings_of
 
 _FILE = click.Path(dir_okay=False, path_type=Path)

@@ -17,24 +17,23 @@ from rich.text import Text
 
 from shardbot.errors import UsageError
 from shardbot.options import Options
-from shardbot.render.comment import headline, render_comment
-from shardbot.render.page import render_page
-from shardbot.render.plan import print_plan
-from shardbot.render.registry import print_registry
-from shardbot.render.terminal import print_report
-from shardbot.render.text import one_line
-from shardbot.review.diff import diff_builds, diff_change, plan_of_change, planned
-from shardbot.review.pair import pair_of_builds
-from shardbot.review.reports import dump_report
-from shardbot.review.schedule import Target
+from shardbot.render.github.comment import headline, render_comment
+from shardbot.render.page.document import render_page
+from shardbot.render.terminal.plan import print_plan
+from shardbot.render.terminal.registry import print_registry
+from shardbot.render.terminal.report import print_report
+from shardbot.render.wording.text import one_line
+from shardbot.reports.as_json import dump_report
+from shardbot.reports.verdict import EXIT_STATUS
+from shardbot.review.diff import diff_builds, diff_change, plan_of_builds, plan_of_change
+from shardbot.review.planning.budget import Target
 from shardbot.review.validate import read_registry, validate_ops
-from shardbot.review.verdict import EXIT_STATUS
 from shardbot.runner.host import Host
 from shardbot.runner.server import TaskFailed
 from shardbot.trees.changes import read_change
 from shardbot.trees.git import merge_base
 from shardbot.xfails import apply_patch
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 _WRITERS: dict[str, Callable[[Report], str]] = {"json": dump_report, "markdown": render_comment, "html": render_page}
 _POSITIVE = click.IntRange(min=1)
@@ -232,7 +231,7 @@ def diff(
     with open_host(given) as host:
         if base_python and head_python and not (base or head or fix or given["repo"]):
             if only_list:
-                _list(lambda: planned(pair_of_builds(base_python, head_python, options, host), options, host))
+                _list(lambda: plan_of_builds(base_python, head_python, options, host))
             report = diff_builds(base_python, head_python, options, host)
         elif base and not (base_python or head_python):
             change = read_change(repo, merge_base(repo, base, head), head)

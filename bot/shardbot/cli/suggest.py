@@ -10,13 +10,13 @@ import click
 
 from shardbot.cli.review import open_host
 from shardbot.options import Options
-from shardbot.render.text import one_line, printable
-from shardbot.review.verdict import EXIT_STATUS
+from shardbot.render.wording.text import one_line, printable
+from shardbot.reports.verdict import EXIT_STATUS
 from shardbot.runner.server import TaskFailed
 from shardbot.suggest.source import comment, module_of
 from shardbot.suggest.trying import suggest_strategies
 from shardbot.trees.changes import read_change
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 _STATUS = {"lacks nothing": 0, "no rule": 1, "undecided": EXIT_STATUS["undecided"]}
 

@@ -8,7 +8,7 @@ import click
 
 from shardbot.cli.review import check_outputs, finish, open_host, with_output_options
 from shardbot.review.trace import trace_script
-from shardbot_validator.results import MAX_TRACED_ELEMENTS
+from shardbot_validator.protocol.results import MAX_TRACED_ELEMENTS
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

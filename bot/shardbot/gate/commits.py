@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardbot_validator.report import Report, Run
+from shardbot_validator.protocol.report import Report, Run
 
 
 @dataclass(frozen=True, kw_only=True)

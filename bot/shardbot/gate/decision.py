@@ -10,7 +10,7 @@ from shardbot.gate.policy import Conclusion, Policy, Status, is_worse
 from shardbot.gate.results import Result, combine
 from shardbot.gate.stacks import Below
 from shardbot.gate.waivers import Fault, Shown, Waiver, after_waivers, blockers
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 Notice = Literal["validating", "unrelated", "draft", "needs maintainer", "no merge base", "not run", "abandoned"]
 """Why there is no report to show."""

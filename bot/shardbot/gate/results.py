@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from shardbot.gate.commands import Validate
 from shardbot.gate.commits import Commits
 from shardbot.gate.waivers import Fault, blockers
-from shardbot.review.verdict import decide
-from shardbot_validator.report import Effort, Report
+from shardbot.reports.verdict import decide
+from shardbot_validator.protocol.report import Effort, Report
 
 STILL_RUNNING = "The review has not ended yet"
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from shardbot.review.verdict import decide
-from shardbot_validator.report import Report
-from shardbot_validator.report.rules import Finding, RuleChange
+from shardbot.reports.verdict import decide
+from shardbot_validator.protocol.report import Report
+from shardbot_validator.protocol.report.findings import Finding, RuleChange
 
 Blocker = Finding | RuleChange
 

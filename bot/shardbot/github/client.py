@@ -21,7 +21,7 @@ from shardbot.github.records import (
     Repository,
     merge_group,
 )
-from shardbot.render.display import Check
+from shardbot.render.github.display import Check
 
 PAGE = 100
 _MAX_COMPARED_FILES = 300

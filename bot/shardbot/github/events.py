@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from shardbot.gate.commands import MAX_COMMANDS, find_commands
 from shardbot.gate.requests import Request
 from shardbot.github.records import Comment, Number, Pull, Repository, Sha, User
-from shardbot.render.comment import MARKER
+from shardbot.render.github.comment import MARKER
 
 _PULL_ACTIONS = ("opened", "synchronize", "reopened", "ready_for_review", "converted_to_draft", "closed", "edited")
 

@@ -1,135 +1,127 @@
 """`shardbot diff`: what a change does to DTensor's results, its rules and the xfail lists."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from shardbot.options import Options
-from shardbot.review.checking import Checker
-from shardbot.review.edits import Edits
-from shardbot.review.impact import Impact
-from shardbot.review.investigation import NewFaults
-from shardbot.review.library import OwnPlanner
-from shardbot.review.pair import Pair, pair_of_builds, pair_of_commits
-from shardbot.review.plans import Planner
-from shardbot.review.reporting import Draft, in_groups
-from shardbot.review.schedule import Target, whole, within_budget
-from shardbot.review.self_test import collapse, self_test
-from shardbot.review.stored_results import StoredResults
-from shardbot.review.subjects import gpu_to_use, scope_of
-from shardbot.review.verdict import decide
+from shardbot.reports.verdict import decide
+from shardbot.review.change.edits import Edits
+from shardbot.review.engine import Engine, in_groups
+from shardbot.review.findings.draft import Draft
+from shardbot.review.findings.faults import Faults, NewFaults
+from shardbot.review.indexing import index_of
+from shardbot.review.planning.budget import Target, in_part, whole, within_budget
+from shardbot.review.running.checking import Checker
+from shardbot.review.running.stored_results import StoredResults
+from shardbot.review.running.trees import Trees, laid_out, two_builds, two_commits
+from shardbot.review.targets.choosing import Chooser
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.server import TaskFailed
-from shardbot.runner.validator import Validator
 from shardbot.trees.changes import Change
-from shardbot.trees.overlay import Build, Tree, lay_out
+from shardbot.trees.overlay import Build, Tree
 from shardbot.xfails import compare_xfails
-from shardbot_validator.report import Report, Run
-from shardbot_validator.subjects import is_op
+from shardbot_validator.protocol.report import Report, Run
+from shardbot_validator.protocol.subjects import is_op
+from shardbot_validator.protocol.tasks import Check
 
-_STOPPED = "stopped at the first blocking finding"
 
+class Diff:
+    def __init__(self, trees: Trees, options: Options, host: Host) -> None:
+        self._trees, self._options, self._host = trees, options, host
+        self._base, self._head = trees.each
+        self._engine = Engine(trees, options, host)
+        self._chooser = Chooser(trees, self._engine.subjects, options)
+        self._new = NewFaults(head=self._head, base=self._base, host=host, origin_of=self._chooser.origin_of)
+        self._runs_whole_plans = options.exhaustive or bool(options.ops)
 
-class _Diff:
-    def __init__(self, pair: Pair, draft: Draft, options: Options, host: Host) -> None:
-        self._pair, self._draft, self._options, self._host = pair, draft, options, host
-        self._impact = impact = Impact(pair, options, host)
-        self._gpu = gpu_to_use(options, pair.head)
-        scope, asked = scope_of(options), impact.named.opinfos
-        planner = Planner(catalogs=pair.catalogs, scope=scope, host=host, asked=asked, on_gpu=pair.head)
-        planner = replace(planner, own=OwnPlanner(pair.head, pair.head_registry.library, scope, host))
-        self._checker = Checker(
-            head=pair.head, base=pair.base, planner=planner, has_gpu=bool(self._gpu), reach=impact.reach
-        )
-        self._new = NewFaults(head=pair.head, base=pair.base, host=host, cause_of=impact.cause_of)
+    def targets(self) -> list[Target]:
+        if self._options.ops:
+            subjects, named = self._engine.subjects, self._engine.named.ops.items()
+            targets = [Target(subject=subjects[op], why=f"asked for as {name}", required_by=name) for op, name in named]
+        else:
+            targets = self._chooser.targets(lambda: index_of(self._head.tree.build, self._host))
+        return in_part(targets, self._options.part)
 
-    def _prove_harness(self) -> str | None:
-        pair = self._pair
+    def planned(self) -> list[tuple[Target, int]]:
+        """Each target, with the most cases that it would run."""
+        targets, cases = self.targets(), Counter[Target]()
+        for chosen in [whole(targets)] if self._runs_whole_plans else within_budget(targets, self._options.budget):
+            cases.update({target: len(steps) * target.subject.workload.step for target, steps in chosen.items()})
+        return [(target, min(cases[target], target.subject.workload.cases)) for target in targets]
 
-        def problem(validator: Validator) -> str | None:
-            return self_test(validator) or (self._gpu and self_test(validator, "cuda"))
+    def checker(self, targets: list[Target], *, trusts_the_base: bool) -> Checker:
+        stored, change = None, self._trees.change
+        if targets and not self._options.ops:  # Naming ops spares tracing every decomposition, which the keys need.
+            writes = trusts_the_base and (change is None or change.base_is_merged)
+            cache, base = Cache(self._host.cache, Check), self._base
+            stored = StoredResults(cache, base.tree, base.registry, self._chooser.decompositions, writes=writes)
+        return self._engine.checker(self._chooser.coverage, stored)
 
-        with ThreadPoolExecutor(2) as both:
-            problems = list(both.map(problem, (pair.head, pair.base)))
-        if slow := [
-            validator.name for validator in (pair.base, pair.head) if not validator.speed_ups and not any(problems)
-        ]:
-            self._draft.notes.append(f"shardbot's speed-ups do not fit {' or '.join(slow)}, so it ran without them.")
-        return next(filter(None, [*problems, collapse(pair.base_registry, pair.head_registry)]), None)
-
-    def _rounds(self, targets: list[Target]) -> Iterator[None]:
-        checker, options = self._checker, self._options
-        for chosen in [whole(targets)] if options.exhaustive or options.ops else within_budget(targets, options.budget):
+    def rounds(self, checker: Checker, targets: list[Target]) -> Iterator[None]:
+        """Runs one round of cases for each that it yields."""
+        budget = self._options.budget
+        for chosen in [whole(targets)] if self._runs_whole_plans else within_budget(targets, budget, checker.seen):
             checker.run(chosen)
             yield
         yield from checker.mutate_toward_the_unreached(targets)
 
-    def _announce(self, targets: list[Target]) -> None:
-        draft = replace(self._draft, ops=list(self._draft.ops), findings=list(self._draft.findings), rule_changes=[])
-        for target in targets:
-            name = target.subject.name
-            if faults := [found for found in self._new.findings.values() if found.op == name]:
-                draft.add_subject(target, self._checker.shown[name], faults, has_rule=False)
-        self._host.found(decide(replace(draft.report(), xfails_not_checked="the run is not over")))
+    def _announce(self, draft: Draft, checker: Checker, targets: list[Target]) -> None:
+        so_far = replace(
+            draft, ops=list(draft.ops), findings=list(draft.findings), rule_changes=[], notes=list(draft.notes)
+        )
+        findings = self._new.so_far.findings
+        faulty = [target for target in targets if any(found.op == target.subject.name for found in findings)]
+        so_far.add_subjects(faulty, checker.by_subject, Faults(findings), self._engine.subjects)
+        self._host.found(decide(replace(so_far.report(), xfails_not_checked="the run is not over")))
 
-    def _check(self, targets: list[Target]) -> bool:
-        """Whether to go on."""
-        checker, new, fail_fast = self._checker, self._new, self._options.fail_fast
-        for _ in self._rounds(targets):
-            known = new.blocking
-            new.investigate(checker.shown, fail_fast=fail_fast)
-            if new.blocking > known:
-                self._announce(targets)
-            if fail_fast and new.blocking > 0:
+    @property
+    def _has_stopped(self) -> bool:
+        return self._options.fail_fast and self._new.blocking > 0
+
+    def _check(self, draft: Draft, checker: Checker, targets: list[Target]) -> None:
+        for _ in self.rounds(checker, targets):
+            known = self._new.blocking
+            self._new.investigate(checker.by_subject, fail_fast=self._options.fail_fast)
+            if self._new.blocking > known:
+                self._announce(draft, checker, targets)
+            if self._has_stopped:
                 break
-        stopped = fail_fast and new.blocking > 0
-        if not (stopped or self._options.incorrect_only):
+        if not (self._has_stopped or self._options.incorrect_only):
             checker.find_missing_rules([target for target in targets if target.required_by])
-        for name in new.unanswered.keys() & checker.shown.keys():
-            checker.shown[name].lost = checker.shown[name].lost or new.unanswered[name]
-        self._draft.conclude(checker, targets, self._impact.subjects, new.findings.values())
-        return not stopped
+        self._engine.conclude(draft, checker, targets, self._new.so_far)
 
-    def report(self) -> Report:
-        pair, draft, impact, checker, options = self._pair, self._draft, self._impact, self._checker, self._options
-        draft.run = replace(draft.run, torch=pair.head_registry.torch, device=self._gpu or "cpu")
-        if pair.change is None:
-            draft.run = replace(draft.run, base=pair.base_registry.torch, head=pair.head_registry.torch)
-        draft.undecided_because = self._prove_harness()
-        targets = impact.targets
-        writes = (pair.change is None or pair.change.base_is_merged) and not draft.undecided_because
-        if targets and not options.ops:
-            checker.stored = StoredResults(
-                Cache(self._host.cache), pair.base.tree, pair.base_registry, impact.decompositions, writes=writes
-            )
-        went_on = all(
-            self._check(group) for group in (in_groups(targets) if options.exhaustive or options.ops else [targets])
+    def _with_xfails(self, report: Report, targets: list[Target]) -> Report:
+        if self._trees.change is None:
+            return replace(report, xfails_not_checked="built torches have no test files")
+        if self._has_stopped:
+            return replace(report, xfails_not_checked="stopped at the first blocking finding")
+        reasons, any_op = self._chooser.affected.ops, self._chooser.anywhere or self._chooser.affected.core
+        if self._options.ops:
+            reasons, any_op = {t.subject.name: t.why or "" for t in targets if is_op(t.subject.name)}, None
+        return _with_xfails(report, (self._base.tree, self._head.tree), reasons, any_op, self._options, self._host)
+
+    def report(self, draft: Draft) -> Report:
+        if self._trees.change is None:
+            draft.run = replace(draft.run, base=self._base.registry.torch, head=self._head.registry.torch)
+        self._engine.begin(draft)
+        targets, coverage, affected = self.targets(), self._chooser.coverage, self._chooser.affected
+        checker = self.checker(targets, trusts_the_base=not draft.undecided_because)
+        for group in in_groups(targets) if self._runs_whole_plans else [targets]:
+            if not self._has_stopped:
+                self._check(draft, checker, group)
+        draft.effort = replace(
+            draft.effort, changed_lines=len(coverage.lines), subjects_left=len(targets) - len(draft.ops)
         )
-        left = len(targets) - len(draft.ops)
-        draft.add_names_without_cases(impact.named.reach_nothing)
-        draft.effort = replace(draft.effort, changed_lines=len(impact.reach.lines), subjects_left=left)
-        draft.notes += pair.notes + [note for catalog in pair.catalogs for note in catalog.notes] + checker.notes
-        is_checked = any(
-            op.not_checked is None and (op.op in impact.affected.ops or impact.affected.core) for op in draft.ops
-        )
-        unreached = impact.reach.unreached(
+        self._engine.end(draft, checker)
+        is_checked = any(op.not_checked is None and (op.op in affected.ops or affected.core) for op in draft.ops)
+        unreached = coverage.unreached(
             checker.executed_at_head, checker.executed_at_base, checked_an_affected_op=is_checked
         )
-        report = replace(draft.report(), unreached_lines=unreached)
-        if pair.change is None:
-            return replace(report, xfails_not_checked="built torches have no test files")
-        if not went_on:
-            return replace(report, xfails_not_checked=_STOPPED)
-        reasons = (
-            {target.subject.name: target.why or "" for target in targets if is_op(target.subject.name)}
-            if options.ops
-            else impact.affected.ops
-        )
-        any_op = None if options.ops else impact.anywhere or impact.affected.core
-        return _with_xfails(report, (pair.base.tree, pair.head.tree), reasons, any_op, options, self._host)
+        return self._with_xfails(replace(draft.report(), unreached_lines=unreached), targets)
 
 
 def _with_xfails(
@@ -145,11 +137,11 @@ def _draft(change: Change | None, options: Options) -> Draft:
     return Draft(Run(command="diff", base=base, head=head, profile=options.profile, seed=options.seed), options)
 
 
-def _diff(opening: AbstractContextManager[Pair], change: Change | None, options: Options, host: Host) -> Report:
+def _diff(opening: AbstractContextManager[Trees], change: Change | None, options: Options, host: Host) -> Report:
     draft = _draft(change, options)
     try:
-        with opening as pair:
-            report = _Diff(pair, draft, options, host).report()
+        with opening as trees:
+            report = Diff(trees, options, host).report(draft)
     except TaskFailed as failure:
         report = replace(
             draft.report(), undecided_because=str(failure), xfails_not_checked="no rule could be checked either"
@@ -166,11 +158,8 @@ def _diff_of_tests_alone(change: Change, options: Options, host: Host) -> Report
     """Imports torch only if a test file has changed too."""
     draft, build = _draft(change, options), Build.of(host.python)
     draft.run = replace(draft.run, torch=build.version)
-    with (
-        lay_out(build, change.base, deleted=change.head) as base,
-        lay_out(build, change.head, deleted=change.base) as head,
-    ):
-        report = _with_xfails(draft.report(), (base, head), {}, None, options, host)
+    with laid_out(change, build) as trees:
+        report = _with_xfails(draft.report(), trees, {}, None, options, host)
     return draft.decided(replace(report, uncovered_files=change.uncovered))
 
 
@@ -178,30 +167,25 @@ def diff_change(change: Change, options: Options, host: Host) -> Report:
     """Raises UsageError and Cancelled. A tree that does not import gives an undecided report."""
     if _leaves_torch_as_it_is(change, options):
         return _diff_of_tests_alone(change, options, host)
-    return _diff(pair_of_commits(change, options, host), change, options, host)
+    return _diff(two_commits(change, options, host), change, options, host)
 
 
 def diff_builds(base_python: str, head_python: str, options: Options, host: Host) -> Report:
     """As `diff_change`, for the torches of two interpreters."""
-    return _diff(pair_of_builds(base_python, head_python, options, host), None, options, host)
-
-
-def planned(opening: AbstractContextManager[Pair], options: Options, host: Host) -> list[tuple[Target, int]]:
-    """Each subject that a diff would consider, with the most cases that it would run. Raises TaskFailed."""
-    with opening as pair:
-        targets = Impact(pair, options, host).targets
-    steps = dict.fromkeys(targets, 0)
-    for chosen in [whole(targets)] if options.exhaustive or options.ops else within_budget(targets, options.budget):
-        steps |= {target: steps[target] + len(own) for target, own in chosen.items()}
-    return [(t, min(count * t.subject.workload.step, t.subject.workload.cases)) for t, count in steps.items()]
+    return _diff(two_builds(base_python, head_python, options, host), None, options, host)
 
 
 def plan_of_change(change: Change, options: Options, host: Host) -> list[tuple[Target, int]]:
-    return (
-        []
-        if _leaves_torch_as_it_is(change, options)
-        else planned(pair_of_commits(change, options, host), options, host)
-    )
+    """Raises TaskFailed."""
+    if _leaves_torch_as_it_is(change, options):
+        return []
+    with two_commits(change, options, host) as trees:
+        return Diff(trees, options, host).planned()
+
+
+def plan_of_builds(base_python: str, head_python: str, options: Options, host: Host) -> list[tuple[Target, int]]:
+    with two_builds(base_python, head_python, options, host) as trees:
+        return Diff(trees, options, host).planned()
 
 
 def affected_ops(change: Change, options: Options, host: Host) -> list[str]:

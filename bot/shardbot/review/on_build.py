@@ -8,7 +8,7 @@ from shardbot.options import Options
 from shardbot.review import diff
 from shardbot.runner.host import Host
 from shardbot.trees.changes import Change
-from shardbot_validator.report import Report, Run
+from shardbot_validator.protocol.report import Report, Run
 
 
 def diff_on_build(choice: BuildChoice, settings: BuildSettings, change: Change, options: Options, host: Host) -> Report:

@@ -13,14 +13,15 @@ from pathlib import Path
 
 import psutil
 
-from shardbot.review.findings import Cause, fault, finding
-from shardbot.review.verdict import decide
+from shardbot.reports.verdict import decide
+from shardbot.review.findings.rows import fault, finding
+from shardbot.review.planning.subjects import Origin
 from shardbot.runner.host import Host
 from shardbot.runner.server import parse
 from shardbot.trees.overlay import Build, lay_out
-from shardbot_validator.report import Effort, Report, Run
-from shardbot_validator.report.rules import Finding
-from shardbot_validator.results import Traced, TracedFault
+from shardbot_validator.protocol.report import Effort, Report, Run
+from shardbot_validator.protocol.report.findings import Finding
+from shardbot_validator.protocol.results import Traced, TracedFault
 
 _DEFAULTS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
 _MOST_NAMED = 12
@@ -52,10 +53,10 @@ def _launched(python: str, arguments: Sequence[object], validator_folder: Path) 
 
 
 def _finding(found: TracedFault) -> Finding:
-    cause = Cause(found.op, found.source)
+    origin = Origin(found.op, found.source)
     if found.witness is None:
-        return finding(found.op, cause, "incorrect", found.rule, None, found.detail)
-    return replace(fault(found.op, cause, found.witness, None, confirmed=True), rule=found.rule, detail=found.detail)
+        return finding(found.op, origin, "incorrect", found.rule, None, found.detail)
+    return replace(fault(found.op, origin, found.witness, None, confirmed=True), rule=found.rule, detail=found.detail)
 
 
 def _notes(traced: Traced) -> Iterator[str]:

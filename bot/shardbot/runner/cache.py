@@ -1,9 +1,7 @@
 """Results kept between runs, keyed by the content that they depend on."""
 
 import contextlib
-import functools
 import gzip
-import hashlib
 import json
 import os
 import tempfile
@@ -12,25 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from shardbot.digests import digest
-from shardbot.trees.overlay import VALIDATOR
+from shardbot.runner.handlers import digest_of_code
+from shardbot_validator.protocol.tasks import Task
 
 LIMIT_BYTES = 1 << 30
 
 
-@functools.cache
-def _digest_of_code(patterns: tuple[str, ...]) -> str:
-    paths = sorted({path for pattern in patterns for path in VALIDATOR.glob(pattern)})
-    return digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in paths])
-
-
 class Cache:
-    """JSON values on disk. A damaged entry is a miss, and so is one that other code of the validator made."""
+    """JSON values on disk. A damaged entry is a miss, and so is one from before the tasks that made it changed."""
 
-    def __init__(self, root: Path, made_by: tuple[str, ...] = ("**/*.py",)) -> None:
-        self._folder, self._made_by = root / "results", made_by
+    def __init__(self, root: Path, *made_by: type[Task[Any]]) -> None:
+        self._folder, self._code = root / "results", digest_of_code(*(task.handler for task in made_by))
 
     def _path(self, key: object) -> Path:
-        return self._folder / f"{digest(_digest_of_code(self._made_by), key)}.json.gz"
+        return self._folder / f"{digest(self._code, key)}.json.gz"
 
     def get(self, key: object) -> Any | None:
         path = self._path(key)

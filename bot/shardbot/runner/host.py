@@ -15,7 +15,7 @@ from typing import Protocol
 
 import platformdirs
 
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 
 class Launcher(Protocol):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from shardbot.errors import UsageError
-from shardbot_validator.tasks import ImportLibrary
+from shardbot_validator.protocol.tasks import ImportLibrary
 
 
 def importing(typed: str) -> ImportLibrary:

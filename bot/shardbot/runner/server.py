@@ -12,8 +12,9 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import IO, Any, TypeVar, get_args
 
 from pydantic import TypeAdapter, ValidationError
@@ -21,8 +22,7 @@ from pydantic import TypeAdapter, ValidationError
 from shardbot.errors import Cancelled
 from shardbot.runner.host import Host
 from shardbot.trees.overlay import VALIDATOR, Tree
-from shardbot_validator.server import WALL_PER_CPU_SECOND
-from shardbot_validator.tasks import Task
+from shardbot_validator.protocol.tasks import FailureKind, Request, Task, TaskFailure
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +45,9 @@ _ENV = {
 class TaskFailed(Exception):
     """A task raised, crashed or went over a limit. The message comes from the tree's code: it is only text."""
 
-    def __init__(self, reason: str, doing: str = "") -> None:
+    def __init__(self, reason: str, kind: FailureKind = "raised", last_call: str = "") -> None:
         super().__init__(reason[:MAX_ERROR_CHARACTERS])
-        self.doing = doing
-        """What the task last said that it was running."""
+        self.kind, self.last_call = kind, last_call
 
 
 class ServerEnded(TaskFailed):
@@ -88,15 +87,30 @@ class Server:
         threading.Thread(target=self._read_printed, args=(process.stderr,), daemon=True).start()
 
     def run(self, task: Task[T], *, cpu_seconds: int = 120, memory_mib: int = 4096) -> T:
-        number = next(self._ids)
-        reply = self._waiting[number] = Future()
-        limits = {"fork": not task.in_server, "cpu_seconds": cpu_seconds, "memory_bytes": memory_mib << 20}
-        request = {"id": number, "task": f"shardbot_validator.{task.handler}", "arguments": vars(task), **limits}
+        """A task that dies in a call is repeated without that call."""
+        request = Request(
+            id=0,
+            handler=f"{VALIDATOR.name}.{task.handler}",
+            arguments=vars(task),
+            in_a_fork=not task.in_server,
+            cpu_seconds=cpu_seconds,
+            memory_mib=memory_mib,
+        )
+        while True:
+            try:
+                return parse(reply_type(task), self._result_of(replace(request, id=next(self._ids))))
+            except TaskFailed as failure:
+                log.info("%s failed at %r: %r", task.handler, failure.last_call, str(failure))
+                if failure.kind != "crashed" or not failure.last_call or len(request.crashed) == MAX_CRASHES:
+                    raise
+                request = replace(request, crashed=(*request.crashed, failure.last_call))
+
+    def _result_of(self, request: Request) -> object:
+        reply = self._waiting[request.id] = Future()
+        line = base64.b64encode(pickle.dumps(request)) + b"\n"
         # A stuck server stops reading, and a blocked write could not be cancelled.
-        threading.Thread(
-            target=self._write, args=(base64.b64encode(pickle.dumps(request)) + b"\n",), daemon=True
-        ).start()
-        deadline = time.monotonic() + cpu_seconds * WALL_PER_CPU_SECOND + 30
+        threading.Thread(target=self._write, args=(line,), daemon=True).start()
+        deadline = time.monotonic() + request.wall_seconds + 30
         while not wait([reply], timeout=0.1).done:
             if self._cancelled.is_set():
                 raise Cancelled
@@ -104,11 +118,11 @@ class Server:
                 raise ServerEnded(f"the validator ended early: {' '.join(self._printed) or 'it printed nothing'}")
             if time.monotonic() > deadline:
                 self._ended.set()
-                raise TaskFailed(f"timed out at {cpu_seconds * WALL_PER_CPU_SECOND} s")
-        if "result" not in (answer := reply.result()):
-            reason = str(answer.get("error")).replace(f"{self.tree.root}/", "")
-            raise TaskFailed(reason, str(answer.get("doing", "")))
-        return parse(reply_type(task), answer["result"])
+                raise TaskFailed(f"timed out at {request.wall_seconds} s", "stalled")
+        if "result" in (answer := reply.result()):
+            return answer["result"]
+        failure = parse(TaskFailure, answer.get("failure"))
+        raise TaskFailed(failure.message.replace(f"{self.tree.root}/", ""), failure.kind, failure.last_call)
 
     def _write(self, line: bytes) -> None:
         with self._writing, contextlib.suppress(OSError, ValueError):
@@ -154,16 +168,3 @@ def start_server(tree: Tree, host: Host, *, gpu: bool = False) -> Iterator[Serve
             yield engine
         finally:
             engine.hang_up()
-
-
-def surviving_crashes(attempt: Callable[[list[str]], T]) -> T:
-    """Repeats a task that crashes, passing it the what its earlier attempts were running: the calls to leave out."""
-    crashing: list[str] = []
-    while True:
-        try:
-            return attempt(crashing)
-        except TaskFailed as failure:
-            log.info("a task failed at %r: %r", failure.doing, str(failure))
-            if not (str(failure).startswith("crashed") and failure.doing) or len(crashing) == MAX_CRASHES:
-                raise
-            crashing.append(failure.doing)

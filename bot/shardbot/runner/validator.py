@@ -4,15 +4,18 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import TypeVar
 
+from shardbot.errors import UsageError
 from shardbot.options import Options
 from shardbot.runner.host import Host
 from shardbot.runner.library import importing
 from shardbot.runner.server import Server, ServerEnded, TaskFailed, start_server
 from shardbot.trees.overlay import Tree
-from shardbot_validator.scope import Device
-from shardbot_validator.tasks import ImportTree, LoadHarness, MayHaveGpu, NameGpu, Task
+from shardbot_validator.protocol.results import Registry
+from shardbot_validator.protocol.scope import Device
+from shardbot_validator.protocol.tasks import DescribeRegistry, ImportTree, LoadHarness, MayHaveGpu, NameGpu, Task
 
 T = TypeVar("T")
 _IMPORT_SECONDS = 120
@@ -39,20 +42,18 @@ class Slots:
 class Validator:
     """Starts importing its tree at once, in the background. Its methods raise TaskFailed if that fails."""
 
-    def __init__(
-        self, name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, with_coverage: bool
-    ) -> None:
+    def __init__(self, name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, with_marks: bool) -> None:
         self.name, self.tree = name, tree
         self.speed_ups = True
         self._library = importing(options.load) if options.load else None
-        self._options, self._host, self._slots, self._with_coverage = options, host, slots, with_coverage
+        self._options, self._host, self._slots, self._with_marks = options, host, slots, with_marks
         self.stack = contextlib.ExitStack()
         self._starting = threading.Lock()
         self._servers: dict[Device, Future[Server]] = {}
 
     def _load(self, server: Server) -> Server:
         try:
-            server.run(ImportTree(self._with_coverage), cpu_seconds=_IMPORT_SECONDS)
+            server.run(ImportTree(self._with_marks), cpu_seconds=_IMPORT_SECONDS)
         except ServerEnded as failure:
             raise ServerEnded(f"while {self.name} was imported, {failure}") from failure
         except TaskFailed as failure:
@@ -62,15 +63,12 @@ class Validator:
         except ServerEnded:
             raise
         except TaskFailed as failure:
-            raise NeedsUpdating(
-                f"{NEEDS_UPDATING}: on {self.name}, {str(failure).removeprefix('Moved: ')}"
-            ) from failure
+            raise NeedsUpdating(f"{NEEDS_UPDATING}: on {self.name}, {failure}") from failure
         try:
             if self._library:
                 server.run(self._library, cpu_seconds=_IMPORT_SECONDS)
         except TaskFailed as failure:
-            why = str(failure).removeprefix("LibraryError: ")
-            raise DoesNotImport(f"{self._options.load} does not import on {self.name}: {why}") from failure
+            raise DoesNotImport(f"{self._options.load} does not import on {self.name}: {failure}") from failure
         return server
 
     def start(self, device: Device = "cpu") -> Future[Server]:
@@ -87,16 +85,32 @@ class Validator:
         with self._slots.gpu if device == "cuda" else contextlib.nullcontext(), self._slots.any:
             return server.run(task, cpu_seconds=self._options.op_seconds, memory_mib=self._options.op_memory_mib)
 
-    def gpu_name(self) -> str | None:
-        return self.run(NameGpu(), "cuda") if self.run(MayHaveGpu()) else None
+    @cached_property
+    def registry(self) -> Registry:
+        self.start().result()
+        try:
+            return self.run(DescribeRegistry())
+        except ServerEnded:
+            raise
+        except TaskFailed as failure:
+            raise NeedsUpdating(f"{NEEDS_UPDATING}: on {self.name}, {failure}") from failure
+
+    @cached_property
+    def gpu(self) -> str | None:
+        """Its name, or None to run on the CPU alone."""
+        device = self._options.device
+        name = self.run(NameGpu(), "cuda") if device != "cpu" and self.run(MayHaveGpu()) else None
+        if device == "cuda" and not name:
+            raise UsageError(f"the device is cuda, but torch {self.tree.build.version} sees no GPU")
+        return name
 
 
 @contextlib.contextmanager
 def start_validator(
-    name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, with_coverage: bool = False
+    name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, with_marks: bool = False
 ) -> Iterator[Validator]:
     """`name` is what sentences call the tree: "the head"."""
-    validator = Validator(name, tree, options, host, slots, with_coverage=with_coverage)
+    validator = Validator(name, tree, options, host, slots, with_marks=with_marks)
     with validator.stack:
         validator.start()
         yield validator

@@ -11,9 +11,9 @@ from shardbot.gate.waivers import Waiver
 from shardbot.github import replies
 from shardbot.github.client import Client
 from shardbot.github.records import Pull
-from shardbot.render import messages
-from shardbot.render.comment import render_reply
-from shardbot.render.display import comment_context
+from shardbot.render.github import messages
+from shardbot.render.github.comment import render_reply
+from shardbot.render.github.display import comment_context
 from shardbot.service.coordinator import Coordinator
 from shardbot.service.records import TrackedPull
 

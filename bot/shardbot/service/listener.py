@@ -14,8 +14,8 @@ from shardbot.gate.decision import Memory
 from shardbot.gate.requests import Request
 from shardbot.gate.results import combine
 from shardbot.github.events import Malformed, PullEvent, is_signed, read_event
-from shardbot.render.display import comment_context
-from shardbot.render.page import render_page
+from shardbot.render.github.display import comment_context
+from shardbot.render.page.document import render_page
 from shardbot.service import metrics
 from shardbot.service.coordinator import Coordinator
 from shardbot.service.health import Health

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardbot.gate.results import STILL_RUNNING, incomplete, keeping
-from shardbot.review.verdict import merge_parts
+from shardbot.reports.verdict import merge_parts
 from shardbot.service.queues import Queues
 from shardbot.service.records import Device, Review
 from shardbot.service.store import Store
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 
 def end_part(store: Store, queues: Queues, review: Review, part: int, report: Report, device: Device | None) -> None:

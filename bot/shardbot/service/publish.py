@@ -9,8 +9,8 @@ from shardbot.digests import digest
 from shardbot.gate.decision import Decision, abandoned
 from shardbot.gate.policy import Policy, Status, is_worse
 from shardbot.github.client import Client
-from shardbot.render.comment import MARKER
-from shardbot.render.display import Check, Display, display
+from shardbot.render.github.comment import MARKER
+from shardbot.render.github.display import Check, Display, display
 from shardbot.service.records import TrackedPull
 from shardbot.service.store import Store
 

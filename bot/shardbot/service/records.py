@@ -9,7 +9,7 @@ from shardbot.gate.decision import Memory
 from shardbot.gate.policy import Status
 from shardbot.gate.requests import Request
 from shardbot.options import Options
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 Device = Literal["cpu", "cuda"]
 

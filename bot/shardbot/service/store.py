@@ -14,11 +14,11 @@ from shardbot.errors import UsageError
 from shardbot.gate.commits import Commits
 from shardbot.gate.requests import Request
 from shardbot.github.records import CheckRun
-from shardbot.review.reports import dump_report, load_report
+from shardbot.reports.as_json import dump_report, load_report
 from shardbot.service.records import Device, OpenRequest, Order, Review, TrackedPull, pull_key
 from shardbot.service.tables import checks, facts, parts, progress, pulls, requests, reviews, workers
 from shardbot.trees.changes import Change
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 KEEP_SECONDS = 30 * 86400
 KEEP_REPORT_BYTES = 1 << 30

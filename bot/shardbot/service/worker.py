@@ -24,7 +24,7 @@ from shardbot.service.records import Device, Review
 from shardbot.service.store import Store
 from shardbot.settings import Settings
 from shardbot.trees.changes import Change
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 log = structlog.get_logger()
 

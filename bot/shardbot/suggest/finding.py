@@ -1,29 +1,25 @@
 """The first half of `suggest`: which overloads are meant, what they have, and which rules hold for them."""
 
-import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from shardbot.errors import UsageError
 from shardbot.options import Options
-from shardbot.review.catalog import Catalog, open_catalog
-from shardbot.review.checking import Checker
-from shardbot.review.library import OwnPlanner
-from shardbot.review.plans import Planner
-from shardbot.review.schedule import Target, whole
-from shardbot.review.subjects import Subjects, is_variant, scope_of
+from shardbot.review.engine import Engine
+from shardbot.review.planning.budget import Target, whole
+from shardbot.review.planning.subjects import is_variant
+from shardbot.review.running.trees import one_tree
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
 from shardbot.runner.server import TaskFailed
-from shardbot.runner.validator import Slots, Validator, start_validator
 from shardbot.suggest.strategy import Form, Refusal, Strategy, left_out
 from shardbot.trees.changes import Change
-from shardbot.trees.overlay import Build, lay_out
-from shardbot_validator.names import is_backward, packet
-from shardbot_validator.results import Cases, Plan
-from shardbot_validator.strategies import FoundRules, GeneralRule
-from shardbot_validator.subjects import is_op
-from shardbot_validator.tasks import DescribeRegistry, FindRules
+from shardbot_validator.protocol.names import is_backward, packet
+from shardbot_validator.protocol.results import Cases, Plan
+from shardbot_validator.protocol.strategies import FoundRules, GeneralRule
+from shardbot_validator.protocol.subjects import is_op
+from shardbot_validator.protocol.tasks import FindRules
 
 
 def _is_safe(rule: GeneralRule) -> bool:
@@ -32,14 +28,10 @@ def _is_safe(rule: GeneralRule) -> bool:
 
 
 class _Finder:
-    def __init__(self, validator: Validator, catalog: Catalog, options: Options, host: Host) -> None:
-        self._validator, self._host = validator, host
-        self._registry = registry = validator.run(DescribeRegistry())
-        self._subjects = Subjects(options, registry)
-        self._named = self._subjects.named(options, catalog)
-        own = OwnPlanner(validator, registry.library, scope_of(options), host)
-        self._planner = Planner(catalogs=[catalog], scope=scope_of(options), host=host, own=own)
-        self._checker = Checker(head=validator, planner=self._planner)
+    def __init__(self, engine: Engine) -> None:
+        self._validator, self._host, self._registry = engine.trees.head, engine.host, engine.trees.head.registry
+        self._subjects, self._named, self._planner = engine.subjects, engine.named, engine.planner
+        self._checker = engine.checker()
 
     def _meant(self) -> Iterator[str]:
         """A name for several overloads means the functional, forward ones."""
@@ -69,20 +61,22 @@ class _Finder:
         if isinstance(plan, TaskFailed) or not plan.cases.cases:
             why = plan if isinstance(plan, TaskFailed) else plan.why_empty
             return Refusal(op=op, why=f"it has no case to try a rule on: {why}", kind="undecided")
-        shown, form = self._checker.shown.get(op), self._form(op)
-        if shown and shown.lost:
-            return Refusal(op=op, why=f"its present rule could not be checked: {shown.lost}", kind="undecided")
-        results = list(shown.head.results.values()) if shown else []
-        found = self._rules(plan.cases, [result.id for result in results if result.lacks_a_rule] if shown else None)
+        present, form = self._checker.by_subject.get(op), self._form(op)
+        if present and present.why_incomplete:
+            return Refusal(
+                op=op, why=f"its present rule could not be checked: {present.why_incomplete}", kind="undecided"
+            )
+        results = list(present.head.results.values()) if present else []
+        found = self._rules(plan.cases, [result.id for result in results if result.lacks_a_rule] if present else None)
         unsafe = [rule for rule in found.rules if not _is_safe(rule)]
         remarks = left_out(unsafe, "a NaN or an infinity can break them")
         if not found.calls:
             why = "only an op that computes a fixed number of new tensors from its arguments can be searched"
             return Refusal(op=op, why=why, kind="undecided")
         if not any(map(_is_safe, found.rules)):
-            why = "it has a rule, and no other holds" if shown else f"no rule holds on its {found.calls} calls"
-            return Refusal(op=op, why=why, kind="lacks nothing" if shown else "no rule", remarks=remarks)
-        if shown and form != "more rows":  # Rows cannot be added to such a rule, so all are stated anew.
+            why = "it has a rule, and no other holds" if present else f"no rule holds on its {found.calls} calls"
+            return Refusal(op=op, why=why, kind="lacks nothing" if present else "no rule", remarks=remarks)
+        if present and form != "more rows":  # Rows cannot be added to such a rule, so all are stated anew.
             found = self._rules(plan.cases, None)
         return Strategy(
             op=op,
@@ -90,9 +84,9 @@ class _Finder:
             arguments=found.arguments,
             rules=list(filter(_is_safe, found.rules)),
             variants=[] if form == "register_sharding" else self._variants(op),
-            has_rule=bool(shown),
-            existing=self._subjects[op].source,
-            correct_before=sorted({result.rule for result in results if result.status == "correct"}),
+            has_rule=bool(present),
+            existing=self._subjects[op].origin.source,
+            correct_before=sorted({str(result.rule) for result in results if result.status == "correct"}),
             remarks=remarks,
         )
 
@@ -120,8 +114,6 @@ class _Finder:
 
 def find_strategies(checkout: Change | None, options: Options, host: Host) -> list[Strategy | Refusal]:
     """DTensor has not seen these strategies yet. Raises UsageError, and TaskFailed if the tree does not import."""
-    with contextlib.ExitStack() as stack:
-        files, deleted = (checkout.head, checkout.base) if checkout else ({}, ())
-        tree = stack.enter_context(lay_out(Build.of(host.python), files, deleted=deleted))
-        validator = stack.enter_context(start_validator("the tree", tree, options, host, Slots(host.jobs)))
-        return _Finder(validator, stack.enter_context(open_catalog(tree, options, host)), options, host).find()
+    on_the_cpu = replace(options, device="cpu")
+    with one_tree(checkout, on_the_cpu, host) as trees:
+        return _Finder(Engine(trees, on_the_cpu, host)).find()

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from shardbot.suggest.strategy import Refusal, Strategy, left_out
-from shardbot_validator.report import Report
-from shardbot_validator.report.rules import Finding
-from shardbot_validator.strategies import GeneralRule
+from shardbot_validator.protocol.report import Report
+from shardbot_validator.protocol.report.findings import Finding
+from shardbot_validator.protocol.rules import Rule
+from shardbot_validator.protocol.strategies import GeneralRule
 
 _NAMED = 3
 
@@ -15,11 +16,8 @@ _NAMED = 3
 def _on_each_mesh_dim(rule: str) -> Iterator[tuple[list[str], list[str]]]:
     """Inputs and outputs. A strided shard follows the rule for a plain one."""
     rule = re.sub(r"SS\((\d+),\d+\)", r"S(\1)", rule).replace("plain", "R")
-    inputs, outputs = (
-        [own.strip("[]").split(", ") for own in re.findall(r"\[.*?\]|[^, ]+", side)] for side in rule.split(" -> ", 1)
-    )
-    for dim in range(max(map(len, inputs + outputs))):
-        yield [own[dim % len(own)] for own in inputs], [own[dim % len(own)] for own in outputs]
+    for part in Rule.parse(rule).on_each_mesh_dim:
+        yield [own for (own,) in part.inputs], [own for (own,) in part.outputs]
 
 
 def _suspects(fault: Finding, rules: list[GeneralRule]) -> list[GeneralRule]:
@@ -52,7 +50,7 @@ def _some(rules: Iterable[str]) -> str:
 def _without_the_guilty(strategy: Strategy, faults: list[Finding]) -> Strategy | Refusal:
     """A fault on one mesh dim points at its rule best, so the others wait for the next try."""
     rules, remarks = list(strategy.rules), list(strategy.remarks)
-    for fault in [fault for fault in faults if "[" not in fault.rule] or faults:
+    for fault in [fault for fault in faults if Rule.parse(fault.rule).mesh_dims == 1] or faults:
         guilty, why = _suspects(fault, strategy.rules), f"{fault.op} then fails at {fault.rule} ({fault.detail})"
         if not guilty:
             return Refusal(op=strategy.op, why=why, remarks=strategy.remarks)
@@ -86,7 +84,7 @@ def after(report: Report, strategy: Strategy) -> Strategy | Refusal:
     if row.base:
         gained, lost = ({change.rule for change in changes if change.change == kind} for kind in ("gained", "lost"))
     else:
-        before = {rule for rule in strategy.correct_before if "(" in rule.partition(" -> ")[0]}
+        before = {rule for rule in strategy.correct_before if Rule.parse(rule).has_placed_input}
         gained, lost = set(row.correct_rules) - before, before - set(row.correct_rules)
     holding = [f"{rule.instances[0]} holds {rule.condition or 'always'}." for rule in strategy.rules]
     if lost and strategy.has_rule:

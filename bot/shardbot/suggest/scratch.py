@@ -16,7 +16,7 @@ from shardbot.suggest.source import function_name, module_of, reference, schema_
 from shardbot.suggest.strategy import Strategy
 from shardbot.trees.changes import DTENSOR, Change
 from shardbot.trees.overlay import Build
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 _PACKAGE, _MODULE = f"{DTENSOR}_ops/__init__.py", f"{DTENSOR}_ops/_suggested.py"
 _ADD_ROWS = """

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from shardbot.suggest.strategy import Strategy
-from shardbot_validator.strategies import Argument, GeneralRule
+from shardbot_validator.protocol.strategies import Argument, GeneralRule
 
 _WIDTH = 88  # PyTorch's.
 _DTENSOR = "torch.distributed.tensor"

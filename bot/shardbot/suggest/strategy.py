@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shardbot_validator.report.rules import SourceLine
-from shardbot_validator.strategies import Argument, GeneralRule
+from shardbot_validator.protocol.report.findings import SourceLine
+from shardbot_validator.protocol.strategies import Argument, GeneralRule
 
 Form = Literal["strategy", "more rows", "register_sharding"]
 """A single-dim strategy, rows to add to the one that the op has, or the public form for a library's op."""

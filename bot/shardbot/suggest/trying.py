@@ -9,7 +9,7 @@ from shardbot.suggest.judging import after
 from shardbot.suggest.scratch import check
 from shardbot.suggest.strategy import Refusal, Strategy
 from shardbot.trees.changes import Change
-from shardbot_validator.report import Report
+from shardbot_validator.protocol.report import Report
 
 _TRIES = 4
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from shardbot.xfails.controls import Control
-from shardbot_validator.xfails.tasks import GeneratedTest, Index, Listing, Mode
+from shardbot_validator.protocol.xfails import GeneratedTest, Index, Listing, Mode
 
 _HOW: dict[Mode, str] = {"eager": "", "compiled": " under compile", "backward": " in its backward"}
 

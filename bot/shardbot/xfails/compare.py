@@ -19,7 +19,7 @@ from shardbot.xfails.outcome import XfailOutcome
 from shardbot.xfails.repair import repair
 from shardbot.xfails.suite import Suite
 from shardbot.xfails.trials import Trials
-from shardbot_validator.xfails.tasks import Index, Listing
+from shardbot_validator.protocol.xfails import Index, Listing
 
 _BROKEN_BASE = "{} does not import on the base, so every flip counts as new: {}"
 

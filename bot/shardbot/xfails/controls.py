@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shardbot.runner.pool import each_done
 from shardbot.xfails.suite import Suite
-from shardbot_validator.xfails.tasks import Listing, Result
+from shardbot_validator.protocol.xfails import Listing, Result
 
 MOST_TRIES = 3
 

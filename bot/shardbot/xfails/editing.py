@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardbot.xfails.lists import Entry, ListedFile, MarkList
-from shardbot_validator.xfails.tasks import full_name
+from shardbot_validator.protocol.xfails import full_name
 
 Op = tuple[str, str]
 """An OpInfo's name and variant."""

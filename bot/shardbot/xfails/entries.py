@@ -13,7 +13,7 @@ from shardbot.xfails.lists import Entry, read_lists
 from shardbot.xfails.outcome import XfailOutcome
 from shardbot.xfails.suite import Suite
 from shardbot.xfails.trials import Trial, Trials
-from shardbot_validator.report.xfails import CheckedEntry
+from shardbot_validator.protocol.report.xfails import CheckedEntry
 
 
 def op_xfails(

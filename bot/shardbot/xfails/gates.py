@@ -9,8 +9,8 @@ from shardbot.runner.server import TaskFailed
 from shardbot.xfails.editing import Op, with_only
 from shardbot.xfails.lists import MarkList
 from shardbot.xfails.suite import Suite
-from shardbot_validator.report.xfails import XfailEntry
-from shardbot_validator.xfails.tasks import GeneratedTest, full_name
+from shardbot_validator.protocol.report.xfails import XfailEntry
+from shardbot_validator.protocol.xfails import GeneratedTest, full_name
 
 MOST_PROBES = 60
 

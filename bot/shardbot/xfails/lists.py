@@ -12,9 +12,9 @@ from pathlib import PurePosixPath
 from shardbot.digests import digest
 from shardbot.trees.changes import TESTS
 from shardbot.trees.overlay import Tree
-from shardbot_validator.report.rules import SourceLine
-from shardbot_validator.report.xfails import XfailEntry
-from shardbot_validator.xfails.tasks import Mark, full_name
+from shardbot_validator.protocol.report.findings import SourceLine
+from shardbot_validator.protocol.report.xfails import XfailEntry
+from shardbot_validator.protocol.xfails import Mark, full_name
 
 MAIN_FILE = f"{TESTS}test_dtensor_ops.py"
 _ENTRY_CALL = re.compile(rb"""(?<![\w.@])(xfail|skip)\(\s*["']""")

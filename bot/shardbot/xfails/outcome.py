@@ -1,6 +1,5 @@
 """What the xfail stage adds to a report."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
@@ -9,8 +8,8 @@ from shardbot.runner.validator import NEEDS_UPDATING
 from shardbot.trees.overlay import Tree
 from shardbot.xfails.controls import Control
 from shardbot.xfails.lists import MAIN_FILE, Unreadable, files_with_lists
-from shardbot_validator.report import Report
-from shardbot_validator.report.xfails import CheckedEntry, UnsettledTest, XfailDetails, XfailFlip
+from shardbot_validator.protocol.report import Report
+from shardbot_validator.protocol.report.xfails import CheckedEntry, UnsettledTest, XfailDetails, XfailFlip
 
 
 @dataclass
@@ -43,7 +42,7 @@ class XfailOutcome:
             try:
                 check(path, outcome)
             except (Unreadable, TaskFailed) as error:
-                cause = re.sub("^Moved:", f"{NEEDS_UPDATING}:", str(error))
+                cause = f"{NEEDS_UPDATING}: {error}" if getattr(error, "kind", None) == "moved" else str(error)
                 outcome.not_checked.append(f"{path} could not be run: {cause}")
         return outcome
 

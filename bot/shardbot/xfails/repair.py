@@ -9,7 +9,7 @@ from shardbot.xfails.outcome import XfailOutcome
 from shardbot.xfails.patch import Wanted, smallest_edit, unified_diff
 from shardbot.xfails.suite import Suite
 from shardbot.xfails.trials import Trial
-from shardbot_validator.xfails.tasks import GeneratedTest, Mark, full_name
+from shardbot_validator.protocol.xfails import GeneratedTest, Mark, full_name
 
 
 def wanted_marks(tests: Mapping[str, GeneratedTest], trials: Mapping[str, Trial]) -> dict[str, Wanted]:

@@ -18,8 +18,8 @@ from shardbot.runner.server import Server, ServerEnded, TaskFailed, parse, reply
 from shardbot.trees.changes import DTENSOR, TESTS
 from shardbot.trees.overlay import Tree
 from shardbot.xfails.lists import MAIN_FILE, ListedFile, code_digest
-from shardbot_validator.tasks import Task
-from shardbot_validator.xfails.tasks import Index, Listing, LoadTests, Mark, ReadMarks, RecordIndex, Result, RunTest
+from shardbot_validator.protocol.tasks import Task
+from shardbot_validator.protocol.xfails import Index, Listing, LoadTests, Mark, ReadMarks, RecordIndex, Result, RunTest
 
 LOAD_SECONDS = 180
 OPINFOS_PER_TASK = 50
@@ -36,7 +36,7 @@ class Suite:
     def __init__(self, server: Server, file: ListedFile, options: Options, host: Host, *, trusted: bool) -> None:
         self.file, self.options, self.host = file, options, host
         self._server, self._trusted = server, trusted
-        self._cache = Cache(host.cache, ("xfails/*.py", "internals/xfails.py"))
+        self._cache = Cache(host.cache, LoadTests, RecordIndex, RunTest)
         self._key = (file.path, server.tree.key("torch/", TESTS))
         self._load_task = LoadTests(root=str(server.tree.root), path=file.path)
         self._loading = threading.Lock()
@@ -80,7 +80,7 @@ class Suite:
         try:
             return self._cached(RunTest(name=test, traced=traced), key, self.options.op_seconds)
         except TaskFailed as error:
-            seconds = self.options.op_seconds if str(error).startswith("timed out") else 0
+            seconds = self.options.op_seconds if error.kind in ("out of CPU", "stalled") else 0
             return Result(status="unfinished", error=str(error), seconds=seconds)
 
     def marks_with(self, sources: Mapping[str, str], ops: Iterable[str]) -> dict[str, Mark | None]:

@@ -7,8 +7,8 @@ from shardbot.runner.pool import each_done
 from shardbot.xfails.choice import Choice
 from shardbot.xfails.outcome import XfailOutcome
 from shardbot.xfails.suite import Suite
-from shardbot_validator.report.xfails import FlipKind, UnsettledTest, XfailFlip
-from shardbot_validator.xfails.tasks import GeneratedTest, Result
+from shardbot_validator.protocol.report.xfails import FlipKind, UnsettledTest, XfailFlip
+from shardbot_validator.protocol.xfails import GeneratedTest, Result
 
 # In units of one test's time limit: CPU time after which no more targeted tests start, and no more of the others.
 TARGETED_BUDGET = 10

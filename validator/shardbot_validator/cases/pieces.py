@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from shardbot_validator.cases.values import generator, magnitude, power_of_two
-from shardbot_validator.placement import AVG, MAX, MIN, SUM, Placement, Placements, R
+from shardbot_validator.protocol.placement import AVG, MAX, MIN, SUM, Placement, Placements, R
 
 Shares = Literal["hostile", "gentle", "whole", "nan"]
 """How a pending reduction is split. Hostile shares change sign and cancel, and gentle ones keep it. Whole ones are

@@ -4,6 +4,8 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator
 
+import torch
+
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.case import load_op_cases
 from shardbot_validator.cases.ops.placing import op_cases
@@ -11,9 +13,14 @@ from shardbot_validator.cases.ops.selection import Selector
 from shardbot_validator.cases.programs import Case
 from shardbot_validator.cases.subjects import RECIPES
 from shardbot_validator.internals.ops import overload
-from shardbot_validator.results import Cases, Json, Plan
-from shardbot_validator.scope import Device, Scope
-from shardbot_validator.subjects import is_op
+from shardbot_validator.protocol.results import Cases, Json, Plan
+from shardbot_validator.protocol.scope import Device, Scope
+from shardbot_validator.protocol.subjects import is_op
+
+
+def prepare() -> None:
+    """For a server that only plans."""
+    torch.set_num_threads(1)
 
 
 def load(cases: Cases) -> list[Case]:
@@ -36,20 +43,18 @@ def _distinct(cases: Iterable[Case]) -> Iterator[Case]:
             yield case
 
 
-def _plan(subject: str, count: int, recorded: list[Json], scope: Scope, device: Device, crashing: list[str]) -> Plan:
+def _plan(subject: str, count: int, recorded: list[Json], scope: Scope, device: Device) -> Plan:
     selector = None
     if is_op(subject):
-        selector = Selector(overload(subject), list(map(Call.from_json, recorded)), scope, device, crashing)
+        selector = Selector(overload(subject), list(map(Call.from_json, recorded)), scope, device)
     stream = _distinct(op_cases(selector, scope)) if selector else RECIPES[subject].cases(scope)
     cases = list(itertools.islice(stream, count))
     why_empty = None if cases else selector.why_empty if selector else "no case fits the world size"
     return Plan(cases=store(subject, cases, device), is_whole=len(cases) < count, why_empty=why_empty)
 
 
-def plan(
-    counts: dict[str, int], recorded: dict[str, list[Json]], scope: Scope, device: Device, crashing: list[str]
-) -> dict[str, Plan]:
-    return {name: _plan(name, count, recorded.get(name, []), scope, device, crashing) for name, count in counts.items()}
+def plan(counts: dict[str, int], recorded: dict[str, list[Json]], scope: Scope, device: Device) -> dict[str, Plan]:
+    return {name: _plan(name, count, recorded.get(name, []), scope, device) for name, count in counts.items()}
 
 
 def mutate(near: Cases, count: int, seed: int) -> Cases:

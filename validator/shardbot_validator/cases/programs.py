@@ -15,9 +15,9 @@ from typing import Any, Literal
 from shardbot_validator.cases.layouts import laid_out
 from shardbot_validator.cases.pieces import Shares, split
 from shardbot_validator.internals import private
-from shardbot_validator.placement import MAX, MIN, PLAIN, SUM, Mesh, Placements, R, label
-from shardbot_validator.report.rules import Position
-from shardbot_validator.results import Cases
+from shardbot_validator.protocol.placement import MAX, MIN, PLAIN, SUM, Mesh, Placements, R, label
+from shardbot_validator.protocol.report.findings import Position
+from shardbot_validator.protocol.results import Cases
 
 Judged = Literal["values", "shape", "nothing"]
 """How much of an output is defined. A random or uninitialised one has only its shape and spec."""

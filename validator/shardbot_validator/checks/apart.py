@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from shardbot_validator.internals.running import forget_process_groups, leave_all_modes
-from shardbot_validator.server import die_with_parent
+from shardbot_validator.server.forking import die_with_parent
 
 T = TypeVar("T")
 

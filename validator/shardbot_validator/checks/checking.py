@@ -2,7 +2,6 @@
 
 import os
 
-from shardbot_validator import coverage
 from shardbot_validator.cases import planning
 from shardbot_validator.cases.programs import Case
 from shardbot_validator.checks.judging import Judgement, judge
@@ -10,10 +9,11 @@ from shardbot_validator.checks.ranks import ranks_for
 from shardbot_validator.checks.trace_budget import affordable
 from shardbot_validator.internals import ops
 from shardbot_validator.internals.dtensor import rule_tables
-from shardbot_validator.results import CaseResult, Cases, Checked
-from shardbot_validator.scope import Scope
-from shardbot_validator.server import say_what_runs
-from shardbot_validator.subjects import is_op
+from shardbot_validator.protocol.results import CaseResult, Cases, Checked
+from shardbot_validator.protocol.scope import Scope
+from shardbot_validator.protocol.subjects import is_op
+from shardbot_validator.server import marks
+from shardbot_validator.server.crashes import may_try
 
 
 def _cpu_seconds() -> float:
@@ -36,6 +36,7 @@ def _result(name: str, case: Case, judgement: Judgement, watched: list[str]) -> 
         outputs=judgement.outputs,
         compared=judgement.compared,
         problem=judgement.problem,
+        error=judgement.error,
         fingerprint=judgement.fingerprint,
         needs=judgement.needs,
         excuse=judgement.excuse,
@@ -49,14 +50,13 @@ def _result(name: str, case: Case, judgement: Judgement, watched: list[str]) -> 
     )
 
 
-def _check(cases: Cases, scope: Scope, watched: list[str], speed_ups: bool, crashing: list[str]) -> Checked:
+def _check(cases: Cases, scope: Scope, watched: list[str], speed_ups: bool) -> Checked:
     started, results, executed = _cpu_seconds(), [], set[str]()
     loaded = dict(zip(planning.load(cases), cases.cases, strict=True))
-    with ranks_for(cases, speed_ups=speed_ups, collectives=scope.profile != "pytorch") as ranks:
+    with ranks_for(cases, speed_ups=speed_ups, collectives=scope.profile.runs_collectives) as ranks:
         for case in affordable(loaded) if _is_derived(cases.subject) else loaded:
             stored = loaded[case]
-            say_what_runs(doing := f"{cases.subject} {stored.get('program', stored['id'])}")
-            if doing in crashing:
+            if not may_try(f"{cases.subject} {stored.get('program', stored['id'])}"):
                 results.append(
                     CaseResult(id=stored["id"], status="crashes", inputs=case.labels, problem="it crashes the process")
                 )
@@ -65,9 +65,9 @@ def _check(cases: Cases, scope: Scope, watched: list[str], speed_ups: bool, cras
             results.append(_result(stored["id"], case, judgement, watched))
             executed |= judgement.ran.executed
     seconds = round(_cpu_seconds() - started, 2)
-    return Checked(results=results, executed=coverage.lines_of(executed), seconds=seconds)
+    return Checked(results=results, executed=marks.lines_of(executed), seconds=seconds)
 
 
-def check(batch: list[Cases], scope: Scope, watched: list[str], speed_ups: bool, crashing: list[str]) -> list[Checked]:
-    marks = list(map(coverage.mark_of, watched))
-    return [_check(cases, scope, marks, speed_ups, crashing) for cases in batch]
+def check(batch: list[Cases], scope: Scope, watched: list[str], speed_ups: bool) -> list[Checked]:
+    watched_marks = list(map(marks.mark_of, watched))
+    return [_check(cases, scope, watched_marks, speed_ups) for cases in batch]

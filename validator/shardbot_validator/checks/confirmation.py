@@ -12,7 +12,7 @@ from shardbot_validator.checks.processes import RankProcesses, Silent
 from shardbot_validator.checks.ranks import calls_compile, forget_earlier_calls, prepare_to_compile
 from shardbot_validator.checks.repro import write_repro
 from shardbot_validator.internals.dtensor import restoring_tables
-from shardbot_validator.results import Answer, Cases, Symptom
+from shardbot_validator.protocol.results import Answer, Cases, Symptom
 
 
 @functools.cache

@@ -11,13 +11,14 @@ from shardbot_validator.cases.ops.programs import with_calls
 from shardbot_validator.cases.pieces import join
 from shardbot_validator.cases.programs import Case
 from shardbot_validator.cases.reference import expected_outputs
-from shardbot_validator.checks import fairness
+from shardbot_validator.checks import excuses
 from shardbot_validator.checks.comparison import NO_OUTPUT, WRONG_COUNT, WRONG_VALUES, differing, spec_problem
 from shardbot_validator.checks.rank import Failure, Held
 from shardbot_validator.checks.ranks import Ran, Ranks, Threads
-from shardbot_validator.placement import Mesh, R, label
-from shardbot_validator.report.rules import Excuse, Needs
-from shardbot_validator.results import NO_KERNEL, CaseStatus
+from shardbot_validator.protocol.placement import Mesh, R, label
+from shardbot_validator.protocol.report.findings import Excuse, Needs
+from shardbot_validator.protocol.results import CaseStatus, ErrorKind
+from shardbot_validator.protocol.rules import Rule
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Judgement:
     ran: Ran
     outputs: str = "?"
     problem: str = ""
-    """What is incorrect, or the error."""
+    """What is incorrect, or the error's text."""
+    error: ErrorKind | None = None
     compared: bool = False
     output: int = 0
     """Which output is incorrect. The fields below are about that one."""
@@ -38,7 +40,7 @@ class Judgement:
 
     @property
     def rule(self) -> str:
-        return f"{', '.join(self.ran.labels)} -> {self.outputs}"
+        return str(Rule.between(self.ran.labels, self.outputs))
 
     @property
     def fingerprint(self) -> str:
@@ -47,7 +49,8 @@ class Judgement:
 
 
 def _failed(failure: Failure, so_far: Judgement) -> Judgement:
-    return replace(so_far, status="lost" if failure.is_ours else "refuses", problem=failure.text, compared=False)
+    status: CaseStatus = "no result" if failure.kind in ("ours", "no kernel") else "refuses"
+    return replace(so_far, status=status, problem=failure.text, error=failure.kind, compared=False)
 
 
 def _wholes(case: Case, ranks: list[Held], pieces: list[Any]) -> list[Any]:
@@ -88,7 +91,7 @@ def _judge_output(case: Case, index: int, expected: list[Any], ranks: list[Held]
             return wrong(WRONG_VALUES, want, actual)
         if (mask := differing(want, actual, pieces)) is not None:
             return replace(
-                wrong(WRONG_VALUES, want, actual), needs=fairness.what_it_needs(case, index, want, mask, pieces)
+                wrong(WRONG_VALUES, want, actual), needs=excuses.what_it_needs(case, index, want, mask, pieces)
             )
     return right
 
@@ -134,15 +137,15 @@ def _is_right(judgement: Judgement | None, like: Judgement) -> bool:
 
 
 def _excuse(case: OpCase, ranks: Ranks, wrong: Judgement) -> Excuse | None:
-    if fairness.is_beyond_reach(case):
+    if excuses.is_beyond_reach(case):
         return "no public function or autograd makes this call"
     if (
         wrong.problem == WRONG_VALUES
         and isinstance(ranks, Threads)
-        and fairness.depends_on_layout(case.program, ranks.device)
+        and excuses.depends_on_layout(case.program, ranks.device)
     ):
         dense = replace(case, program=replace(case.program, layouts={}))
-        if _is_right(_judge(dense, ranks.run(dense, fairness.with_contiguous_kernels), ranks.device), wrong):
+        if _is_right(_judge(dense, ranks.run(dense, excuses.with_contiguous_kernels), ranks.device), wrong):
             return "the plain kernel disagrees with itself"
     if case.mesh.kind == "flattened":  # No rule can see that a mesh was flattened.
         unflattened = replace(case, mesh=Mesh(case.mesh.shape))
@@ -157,8 +160,9 @@ def judge(case: Case, ranks: Ranks) -> Judgement:
         expected_outputs(case.program, device)
     except Exception as error:
         lacks_kernel = isinstance(error, NotImplementedError) or (device == "cuda" and "on CPU" in str(error))
-        problem = NO_KERNEL if lacks_kernel else f"the plain twin raises {type(error).__name__}"
-        return Judgement("lost", Ran(case.labels), problem=f"{problem}: {error}"[:200])
+        problem = "the plain op has no kernel here" if lacks_kernel else f"the plain twin raises {type(error).__name__}"
+        failure = Failure(f"{problem}: {error}"[:200], "no kernel" if lacks_kernel else "ours")
+        return _failed(failure, Judgement("no result", Ran(case.labels)))
     judgement = _judge(case, ranks.run(case), device)
     if judgement.status != "incorrect" or not isinstance(case, OpCase):
         return judgement
@@ -166,7 +170,7 @@ def judge(case: Case, ranks: Ranks) -> Judgement:
     if (
         judgement.problem == WRONG_VALUES
         and is_rounded
-        and not fairness.overflowed(judgement.expected, judgement.actual)
+        and not excuses.overflowed(judgement.expected, judgement.actual)
     ):
         precise = _in_float64(case, ranks)
         if precise and _is_right(precise, judgement):

@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from shardbot_validator.server import die_with_parent
+from shardbot_validator.server.forking import die_with_parent
 
 _SECONDS = 30
 _SECONDS_TO_COMPILE = 180

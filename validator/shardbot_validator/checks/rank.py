@@ -12,9 +12,9 @@ from shardbot_validator.cases.programs import FILE, Case, namespace_for
 from shardbot_validator.internals import Moved, dtensor
 from shardbot_validator.internals.ops import tree_leaves
 from shardbot_validator.internals.threads import CollectiveFailed, Stopped
-from shardbot_validator.placement import PLAIN, Mesh, Placements, label
-from shardbot_validator.report.rules import SourceLine
-from shardbot_validator.results import GUARD, SOME_RANKS
+from shardbot_validator.protocol.placement import PLAIN, Mesh, Placements, label
+from shardbot_validator.protocol.report.findings import SourceLine
+from shardbot_validator.protocol.results import ErrorKind
 from shardbot_validator.xfails.failures import describe_failure
 
 _PACKAGE_FOLDER = __file__.removesuffix("checks/rank.py")
@@ -42,20 +42,24 @@ class Held:
 @dataclass(frozen=True)
 class Failure:
     text: str
-    is_ours: bool = False
-    """Raised by shardbot's own code, so it says nothing about DTensor."""
+    kind: ErrorKind = "raises"
     frame: SourceLine | None = None
+
+    @classmethod
+    def on_some_ranks(cls, first: "Failure | None" = None) -> "Failure":
+        why = first.text if first else "the ranks wait for each other"
+        return cls(f"raises on some ranks only, which hangs a real job: {why}", "hangs")
 
     @classmethod
     def of(cls, error: BaseException, *, is_ours: bool = False) -> "Failure":
         if isinstance(error, Stopped):
-            return cls(f"{SOME_RANKS}: the ranks wait for each other")
+            return cls.on_some_ranks()
         text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"[:200]
         if is_ours or _is_ours(error):
-            return cls(f"an error in shardbot's own code: {text}", is_ours=True)
+            return cls(f"an error in shardbot's own code: {text}", "ours")
         if "data-dependent" in str(error) and (guard := describe_failure(error)).guard:
-            return cls(f"{GUARD}: {guard.guard}", frame=guard.frame)
-        return cls(text)
+            return cls(f"a data-dependent guard: {guard.guard}", "guard", guard.frame)
+        return cls(text, "no rule" if type(error) is NotImplementedError else "raises")
 
 
 def _is_ours(error: BaseException) -> bool:

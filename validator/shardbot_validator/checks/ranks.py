@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import torch
 
-from shardbot_validator import coverage
 from shardbot_validator.cases import planning
 from shardbot_validator.cases.pieces import REDUCTIONS
 from shardbot_validator.cases.programs import Case
@@ -16,11 +15,12 @@ from shardbot_validator.checks.processes import RankProcesses, Silent
 from shardbot_validator.checks.rank import Failure, Held, RankRun, make_setting
 from shardbot_validator.internals import dtensor, sharing
 from shardbot_validator.internals.threads import World
-from shardbot_validator.placement import Mesh
-from shardbot_validator.report.rules import Collective
-from shardbot_validator.results import SOME_RANKS, Cases
-from shardbot_validator.scope import Device
-from shardbot_validator.subjects import OPERATIONS
+from shardbot_validator.protocol.placement import Mesh
+from shardbot_validator.protocol.report.findings import Collective
+from shardbot_validator.protocol.results import Cases
+from shardbot_validator.protocol.scope import Device
+from shardbot_validator.protocol.subjects import OPERATIONS
+from shardbot_validator.server import marks
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -44,10 +44,10 @@ class Ranks(Protocol):
 
 def _failure(failures: list[Failure], world_size: int) -> Failure:
     """`failures` leaves out the ranks that only waited for one that failed."""
-    first = next((failure for failure in failures if failure.is_ours), failures[0] if failures else None)
-    if first and (first.is_ours or len(failures) == world_size):
+    first = next((failure for failure in failures if failure.kind == "ours"), failures[0] if failures else None)
+    if first and (first.kind == "ours" or len(failures) == world_size):
         return first
-    return Failure(f"{SOME_RANKS}: {first.text if first else 'the ranks wait for each other'}")
+    return Failure.on_some_ranks(first)
 
 
 @functools.cache
@@ -88,7 +88,7 @@ class Threads:
 
         runs = world.run(on_rank, collectives=self._collectives)
         if world.communicated and not self._collectives:
-            return Ran(_raising(runs[:1])[0].labels, communicated=True, executed=coverage.take())
+            return Ran(_raising(runs[:1])[0].labels, communicated=True, executed=marks.take())
         ran = functools.partial(
             Ran, _raising(runs)[0].labels, communicated=world.communicated, collectives=world.collectives
         )
@@ -96,10 +96,10 @@ class Threads:
             failed = [
                 run.held for at, run in enumerate(runs) if isinstance(run.held, Failure) and at not in world.stranded
             ]
-            return ran(failure=_failure(failed, len(runs)), executed=coverage.take())
+            return ran(failure=_failure(failed, len(runs)), executed=marks.take())
         if any(run.needs_gathering for run in runs):
             _raising(world.run(lambda rank: runs[rank].gather()))
-        return ran([run.held for run in runs], executed=coverage.take())
+        return ran([run.held for run in runs], executed=marks.take())
 
 
 @functools.cache
@@ -120,7 +120,7 @@ def forget_earlier_calls(source: str) -> None:
 @functools.cache
 def prepare_to_compile() -> None:
     """Once, before the ranks are forked: the first compilation of a process imports for seconds."""
-    coverage.mark_through(dtensor.constant_under_dynamo)
+    marks.mark_through(dtensor.constant_under_dynamo)
     torch.compile(lambda x: x.sin(), backend="aot_eager", dynamic=True)(torch.ones(2, requires_grad=True))
 
 
@@ -132,7 +132,7 @@ def _in_a_process(stored: Cases) -> tuple[list[str], list[Held] | Failure, set[s
         run = RankRun(case, setting)
     if run.needs_gathering:
         run.gather()
-    return run.labels, run.held, coverage.take()
+    return run.labels, run.held, marks.take()
 
 
 class Processes:
@@ -155,13 +155,11 @@ class Processes:
             planning.store(case.subject, [case], self.device), compiles=compiles
         )
         given = [answer for answer in answers if answer is not Silent]
-        executed = set().union(*(marks for _, _, marks in given))
+        executed = set().union(*(own for _, _, own in given))
         if failed := [held for _, held, _ in given if isinstance(held, Failure)]:
             return Ran(case.labels, failure=_failure(failed, len(answers)), executed=executed)
         if len(given) < len(answers):
-            return Ran(
-                case.labels, failure=Failure("a real rank died or gave no answer", is_ours=True), executed=executed
-            )
+            return Ran(case.labels, failure=Failure("a real rank died or gave no answer", "ours"), executed=executed)
         return Ran(given[0][0], [held for _, held, _ in given], executed=executed)
 
 

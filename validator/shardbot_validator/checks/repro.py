@@ -10,8 +10,8 @@ from shardbot_validator.cases.ops.calls import literal
 from shardbot_validator.cases.programs import IMPORTS, Case, names_in
 from shardbot_validator.checks import comparison
 from shardbot_validator.internals import library
-from shardbot_validator.placement import PLAIN, as_source
-from shardbot_validator.results import Symptom
+from shardbot_validator.protocol.placement import PLAIN, as_source
+from shardbot_validator.protocol.results import Symptom
 
 _SCRIPT = '''\
 """{title}"""

@@ -17,11 +17,11 @@ from shardbot_validator.checks.ranks import ranks_for
 from shardbot_validator.checks.repro import write_repro
 from shardbot_validator.checks.shrinking import shrink
 from shardbot_validator.internals.ops import returns
-from shardbot_validator.placement import label
-from shardbot_validator.report.rules import Counterexample, Operand
-from shardbot_validator.results import ON_A_WARM_CACHE, Cases, Symptom, Witness
-from shardbot_validator.scope import Device
-from shardbot_validator.server import say_what_runs
+from shardbot_validator.protocol.placement import label
+from shardbot_validator.protocol.report.findings import Counterexample, Operand
+from shardbot_validator.protocol.results import Cases, Symptom, Witness
+from shardbot_validator.protocol.scope import Device
+from shardbot_validator.server.crashes import may_try
 
 _SHOWN_ELEMENTS = 64
 _COMPARED_AT_A_GLANCE = 12
@@ -98,22 +98,29 @@ def _example(case: Case, judgement: Judgement) -> Counterexample:
     )
 
 
+def _is_on_a_warm_cache(case: Case) -> bool:
+    if not isinstance(case, OpCase):
+        return False
+    variant = case.program.variant
+    return bool(variant.before or variant.warm_up) and not variant.write_through
+
+
 def _described(case: Case, judgement: Judgement, outputs: int) -> tuple[str, str]:
-    """The cause, and the detail that starts with it."""
-    cause, setting = judgement.problem, ""
+    """The gist, and the detail that starts with it."""
+    gist, setting = judgement.problem, ""
     if isinstance(case, OpCase):
         variant, mutated = case.program.variant, case.program.mutated
         if variant.write_through:
-            cause = "a write through the view does not reach its base"
-        elif variant.before or variant.warm_up:
-            cause += f" {ON_A_WARM_CACHE}"
+            gist = "a write through the view does not reach its base"
+        elif _is_on_a_warm_cache(case):
+            gist += " on a warm sharding cache"
         elif variant.producer:
             setting = " after another op"
         elif mutated and judgement.output >= outputs - len(mutated):
             setting = " in a mutated argument"
     setting += "".join(f", with a {layout.replace('_', '-')} input" for layout in set(case.program.layouts.values()))
     setting += {"whole": "", "flattened": ", on a flattened mesh"}.get(case.mesh.kind, ", on a sub-mesh")
-    return cause, cause + setting + (f" (output {judgement.output})" if outputs > 1 else "")
+    return gist, gist + setting + (f" (output {judgement.output})" if outputs > 1 else "")
 
 
 def witness(case: Case, judgement: Judgement, device: Device) -> Witness:
@@ -131,13 +138,14 @@ def witness(case: Case, judgement: Judgement, device: Device) -> Witness:
         relative_tolerance=relative,
         absolute_tolerance=absolute,
     )
-    cause, detail = _described(case, judgement, outputs)
+    gist, detail = _described(case, judgement, outputs)
     return Witness(
         case=planning.store(case.subject, [case], device),
         symptom=symptom,
         rule=judgement.rule,
         detail=detail,
-        cause=cause,
+        gist=gist,
+        is_on_a_warm_cache=_is_on_a_warm_cache(case),
         needs=judgement.needs,
         excuse=judgement.excuse,
         rarity=case.rarity,
@@ -146,7 +154,7 @@ def witness(case: Case, judgement: Judgement, device: Device) -> Witness:
     )
 
 
-def write_up(batch: list[tuple[Cases, int]], speed_ups: bool, crashing: list[str]) -> list[list[Witness]]:
+def write_up(batch: list[tuple[Cases, int]], speed_ups: bool) -> list[list[Witness]]:
     written: list[list[Witness]] = []
     for _, of_one_subject in itertools.groupby(batch, key=lambda entry: entry[0].subject):
         own = list(of_one_subject)
@@ -156,8 +164,8 @@ def write_up(batch: list[tuple[Cases, int]], speed_ups: bool, crashing: list[str
                 if (judgement := judge(case, ranks)).status != "incorrect":
                     written.append([])
                     continue
-                say_what_runs(doing := f"shrinking {stored.cases[0]['id']}")
-                smallest = shrink(case, judgement, ranks, 0 if doing in crashing else tries)
+                may_shrink = may_try(f"shrinking {stored.cases[0]['id']}")
+                smallest = shrink(case, judgement, ranks, tries if may_shrink else 0)
                 forms = [smallest] if smallest[0] is case else [smallest, (case, judgement)]
                 written.append([witness(*form, stored.device) for form in forms])
     return written

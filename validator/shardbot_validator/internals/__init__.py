@@ -3,9 +3,13 @@
 import pkgutil
 from typing import Any
 
+from shardbot_validator.protocol.tasks import Explained
 
-class Moved(Exception):
+
+class Moved(Explained):
     """The tree lacks a private name that shardbot relies on. That is for shardbot to mend, not for the PR."""
+
+    kind = "moved"
 
 
 def private(name: str) -> Any:

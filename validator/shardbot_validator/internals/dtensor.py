@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.distributed import tensor as dtensor
 
-from shardbot_validator.coverage import PACKAGE
 from shardbot_validator.internals import Moved, attribute, private
 from shardbot_validator.internals.ops import OpOverload
-from shardbot_validator.placement import Placement, Placements, R, partial, shard, strided
+from shardbot_validator.protocol.placement import Placement, Placements, R, partial, shard, strided
+from shardbot_validator.server.marks import PACKAGE
 
 _STRIDED = "torch.distributed.tensor.placement_types:_StridedShard"
 _KINDS = {

@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardbot_validator.internals import private
 from shardbot_validator.internals.ops import tree_leaves
-from shardbot_validator.report.rules import Collective
+from shardbot_validator.protocol.report.findings import Collective
 
 threaded = private("torch.testing._internal.distributed.multi_threaded_pg")
 _current = threading.local()

@@ -1,20 +1,18 @@
 """From the ranks' notes to what a traced run shows: a row for each op, and its faults in the order of the run."""
 
 import contextlib
-import functools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from shardbot_validator import startup
+from shardbot_validator.checks import harness
 from shardbot_validator.checks.apart import ForkFailed, in_a_fork, start_afresh
-from shardbot_validator.checks.confirmation import confirm
 from shardbot_validator.checks.rank import Failure
 from shardbot_validator.checks.witnesses import evidence
-from shardbot_validator.loading.excerpt import with_own_rule
-from shardbot_validator.report.rules import OpResult, SourceLine
-from shardbot_validator.results import Traced, TracedFault, Witness
+from shardbot_validator.library.confirming import confirmed_form
+from shardbot_validator.protocol.report.findings import OpResult, SourceLine
+from shardbot_validator.protocol.results import Traced, TracedFault, Witness
 from shardbot_validator.tracing.joining import Joined, NotCompared, joined, read_notes
 from shardbot_validator.tracing.recording import Note
 from shardbot_validator.tracing.replaying import small_witnesses
@@ -40,14 +38,6 @@ def _relative(source: SourceLine | None, start: Path) -> SourceLine | None:
     if source is None or not (file := start / source.path).is_relative_to(start):
         return source
     return replace(source, path=str(file.relative_to(start)))
-
-
-def _confirmed(call: Joined, deviation: Deviation, earlier: list[dict[str, Any]]) -> Witness | None:
-    """Raises ForkFailed."""
-    for form in in_a_fork(lambda: small_witnesses(call, deviation, earlier), _SECONDS_PER_FAULT):
-        if in_a_fork(functools.partial(confirm, [(form.case, form.symptom)]), _SECONDS_PER_FAULT) == ["mismatch"]:
-            return replace(form, repro=with_own_rule(form.repro, call.note.op))
-    return None
 
 
 def _detail(call: Joined, deviation: Deviation, witness: Witness | None) -> str:
@@ -99,14 +89,16 @@ class _Analysis:
             return
         if self._replays[deviation.is_certain] < _MOST_REPLAYED:
             if not self._replays:
-                startup.load_harness()
+                harness.load()
             self._replays[deviation.is_certain] += 1
             before = sorted(
                 (entry for entry in self._arguments[self._tensors_of(call)] if entry[0] < note.number),
                 key=lambda entry: entry[0],
             )
+            earlier = [given for _, given in before[:_MOST_EARLIER]]
             with contextlib.suppress(ForkFailed):
-                witness, is_replayed = _confirmed(call, deviation, [given for _, given in before[:_MOST_EARLIER]]), True
+                forms = in_a_fork(lambda: small_witnesses(call, deviation, earlier), _SECONDS_PER_FAULT)
+                witness, is_replayed = confirmed_form(forms, note.op, _SECONDS_PER_FAULT), True
         if witness or deviation.is_certain:
             row.wrong += 1
             self._faults[note.op, call.rule] = TracedFault(

@@ -13,7 +13,7 @@ from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.pieces import can_join, join, split
 from shardbot_validator.cases.values import identical, magnitude
 from shardbot_validator.internals.ops import overload
-from shardbot_validator.placement import PLAIN, SUM, Placement, Placements, R, label, partial, shard
+from shardbot_validator.protocol.placement import PLAIN, SUM, Placement, Placements, R, label, partial, shard
 from shardbot_validator.tracing.recording import Note, Piece
 
 _AS_A_SUM = (partial("mask"), partial("norm"))

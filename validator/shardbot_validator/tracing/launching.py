@@ -25,9 +25,9 @@ import torch
 
 from shardbot_validator.checks.apart import ForkFailed
 from shardbot_validator.internals.library import is_in_torch
-from shardbot_validator.loading.importing import where_it_raised
-from shardbot_validator.results import Traced
-from shardbot_validator.server import die_with_parent
+from shardbot_validator.library.importing import where_it_raised
+from shardbot_validator.protocol.results import Traced
+from shardbot_validator.server.forking import die_with_parent
 from shardbot_validator.tracing.analysis import analyse
 from shardbot_validator.tracing.recording import Recorder
 

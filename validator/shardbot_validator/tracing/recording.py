@@ -17,8 +17,8 @@ from shardbot_validator.cases.programs import short_hash
 from shardbot_validator.checks.rank import Held
 from shardbot_validator.internals import dtensor, ops, running
 from shardbot_validator.internals.library import is_in_torch
-from shardbot_validator.loading.samples import call_of
-from shardbot_validator.report.rules import SourceLine
+from shardbot_validator.library.samples import call_of
+from shardbot_validator.protocol.report.findings import SourceLine
 
 _MOST_BYTES = 4 << 30
 _NODES_REMEMBERED = 200_000

@@ -20,10 +20,10 @@ from shardbot_validator.checks.judging import Judgement, judge
 from shardbot_validator.checks.ranks import Threads
 from shardbot_validator.checks.shrinking import shrink
 from shardbot_validator.checks.witnesses import witness
-from shardbot_validator.loading.samples import samples_from
-from shardbot_validator.names import is_backward
-from shardbot_validator.placement import PLAIN, Mesh, Placements, R, shard
-from shardbot_validator.results import Witness
+from shardbot_validator.library.samples import samples_from
+from shardbot_validator.protocol.names import is_backward
+from shardbot_validator.protocol.placement import PLAIN, Mesh, Placements, R, shard
+from shardbot_validator.protocol.results import Witness
 from shardbot_validator.tracing.joining import Joined
 from shardbot_validator.tracing.rounding import Deviation
 

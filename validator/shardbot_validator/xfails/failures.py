@@ -3,8 +3,8 @@
 import re
 import traceback
 
-from shardbot_validator.report.rules import SourceLine
-from shardbot_validator.xfails.tasks import Result
+from shardbot_validator.protocol.report.findings import SourceLine
+from shardbot_validator.protocol.xfails import Result
 
 MAX_CHARACTERS = 300
 _TRACEBACK = "Traceback (most recent call last):\n"

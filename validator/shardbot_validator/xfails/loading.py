@@ -13,7 +13,7 @@ import torch
 
 from shardbot_validator.internals import Moved
 from shardbot_validator.internals import xfails as internals
-from shardbot_validator.xfails.tasks import GeneratedTest, Listing, Mark
+from shardbot_validator.protocol.xfails import GeneratedTest, Listing, Mark
 
 _MARK_FLAGS: dict[Mark, str] = {"skip": "__unittest_skip__", "xfail": "__unittest_expecting_failure__"}
 

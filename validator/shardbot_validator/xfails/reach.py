@@ -15,8 +15,8 @@ import torch
 
 from shardbot_validator.internals import Moved
 from shardbot_validator.internals import xfails as internals
+from shardbot_validator.protocol.xfails import Index, Mode, OpInfoCalls
 from shardbot_validator.xfails import loading
-from shardbot_validator.xfails.tasks import Index, Mode, OpInfoCalls
 
 # Any other `repr` may hold an address, and so differ between runs.
 _PLAIN = (int, float, complex, str, torch.dtype, torch.memory_format, type(None))

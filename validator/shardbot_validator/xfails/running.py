@@ -7,9 +7,9 @@ from typing import Any
 
 from shardbot_validator.internals import Moved
 from shardbot_validator.internals import xfails as internals
+from shardbot_validator.protocol.xfails import Mode, Result
 from shardbot_validator.xfails import loading
 from shardbot_validator.xfails.failures import describe_failure
-from shardbot_validator.xfails.tasks import Mode, Result
 
 
 class _Listener(unittest.TestResult):

@@ -9,7 +9,7 @@ import torch
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.deriving import type_of
 from shardbot_validator.cases.ops.table import WORDS
-from shardbot_validator.names import is_backward
+from shardbot_validator.protocol.names import is_backward
 
 _DTYPES = (torch.float64, torch.int64, torch.float16, torch.int32, torch.uint8, torch.bool)
 _NUMBERS = (-2, 0, 1, 0.5, 3, 16)

@@ -15,10 +15,10 @@ from shardbot_validator.cases.ops.factors import factors_of
 from shardbot_validator.cases.ops.operands import with_size
 from shardbot_validator.cases.ops.programs import OpProgram, Variant, valid_program
 from shardbot_validator.cases.programs import Case, short_hash
-from shardbot_validator.names import is_backward
-from shardbot_validator.placement import PLAIN, Mesh, Placements, R, as_text, can_mix, parse
-from shardbot_validator.report.rules import Position
-from shardbot_validator.results import Cases
+from shardbot_validator.protocol.names import is_backward
+from shardbot_validator.protocol.placement import PLAIN, Mesh, Placements, R, as_text, can_mix, parse
+from shardbot_validator.protocol.report.findings import Position
+from shardbot_validator.protocol.results import Cases
 
 
 def _counted(tensor: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 from shardbot_validator.cases.covering import in_turn
 from shardbot_validator.cases.pieces import partials_for
-from shardbot_validator.placement import AVG, MAX, MIN, SUM, Placement, R, shard
+from shardbot_validator.protocol.placement import AVG, MAX, MIN, SUM, Placement, R, shard
 
 Choice = tuple[Placement, ...]
 """One placement for each tensor."""

@@ -8,8 +8,8 @@ from typing import Any
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.selection import Selector
 from shardbot_validator.internals import ops
-from shardbot_validator.results import Json
-from shardbot_validator.scope import Scope
+from shardbot_validator.protocol.results import Json
+from shardbot_validator.protocol.scope import Scope
 
 _MAX_DEPTH = 6
 _VARIED_CALLS = 12
@@ -41,12 +41,12 @@ class _Tracer:
         return op(*args, **kwargs)
 
 
-def trace(recorded: dict[str, list[Json]], crashing: list[str]) -> dict[str, dict[str, list[str]]]:
+def trace(recorded: dict[str, list[Json]]) -> dict[str, dict[str, list[str]]]:
     traced = {}
     for op, calls in recorded.items():
         tracer, selector = (
             _Tracer(),
-            Selector(ops.overload(op), list(map(Call.from_json, calls)), Scope(), "cpu", crashing),
+            Selector(ops.overload(op), list(map(Call.from_json, calls)), Scope(), "cpu"),
         )
         for chosen in [*selector.samples, *itertools.islice(selector.singles(), _VARIED_CALLS)]:
             call = chosen.program.call

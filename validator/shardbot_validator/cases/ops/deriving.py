@@ -14,7 +14,7 @@ from shardbot_validator.cases.ops.recording import calls_made_by
 from shardbot_validator.cases.ops.table import WORDS, samples_for
 from shardbot_validator.cases.values import distinct, is_signed
 from shardbot_validator.internals.ops import is_mutable, map_tensors, overload, parameters, tree_leaves
-from shardbot_validator.names import family, is_backward, packet
+from shardbot_validator.protocol.names import family, is_backward, packet
 
 _INVENTED_SHAPES = ((4, 6), (2, 4, 6), (4, 4), (2, 2, 4, 6), (2, 2, 2, 4, 4))
 

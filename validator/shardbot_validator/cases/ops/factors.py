@@ -14,7 +14,7 @@ from shardbot_validator.cases.ops.deriving import backward_calls, forward_of, ty
 from shardbot_validator.cases.ops.operands import Change
 from shardbot_validator.cases.ops.programs import Variant, build_program
 from shardbot_validator.internals.ops import parameters
-from shardbot_validator.names import is_backward
+from shardbot_validator.protocol.names import is_backward
 
 Focus = Literal["shards", "partials", "both"]
 

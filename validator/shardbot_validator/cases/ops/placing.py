@@ -16,8 +16,8 @@ from shardbot_validator.cases.ops.programs import OpProgram, WarmUp
 from shardbot_validator.cases.ops.reshapes import reshape_cases
 from shardbot_validator.cases.ops.selection import Chosen, Selector
 from shardbot_validator.cases.pieces import Shares
-from shardbot_validator.placement import MAX, MIN, PLAIN, SUM, Mesh, R, can_mix, shard, strided
-from shardbot_validator.scope import Scope
+from shardbot_validator.protocol.placement import MAX, MIN, PLAIN, SUM, Mesh, R, can_mix, shard, strided
+from shardbot_validator.protocol.scope import Scope
 
 _WHOLE_PRODUCT_UP_TO = {"default": 64, "pytorch": 512}
 _FIRST_PASS = 3
@@ -272,7 +272,7 @@ class _Planner:
 
 
 def op_cases(selector: Selector, scope: Scope) -> Iterator[OpCase]:
-    if scope.profile == "pytorch":
+    if not scope.profile.varies_samples:
         placers = (_Placer(Chosen(program), selector, scope) for program in selector.as_recorded())
         return itertools.chain.from_iterable(placer.as_the_peer_does() for placer in placers)
     return _Planner(selector, scope).cases()

@@ -18,7 +18,7 @@ from shardbot_validator.cases.programs import Judged, Program, short_hash
 from shardbot_validator.cases.reference import expected_outputs, what_is_defined
 from shardbot_validator.cases.values import identical
 from shardbot_validator.internals.ops import returns
-from shardbot_validator.results import Json
+from shardbot_validator.protocol.results import Json
 
 WarmUp = Literal["dtype", "strides", "mesh"]
 _WARMED_WITH = {

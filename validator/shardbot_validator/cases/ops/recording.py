@@ -13,11 +13,10 @@ import torch
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.values import distinct, on_grid
 from shardbot_validator.internals import ops
-from shardbot_validator.names import family, is_backward
-from shardbot_validator.scope import Scope
+from shardbot_validator.protocol.names import family, is_backward
+from shardbot_validator.protocol.scope import Scope
 
 # The default sizes split evenly over 2 ranks; over 3 or 4 they give uneven, size-1 and empty shards.
-_SIZES = {"default": {"L": 8, "M": 6, "S": 4, "XS": 2}, "pytorch": {"L": 24, "M": 12, "S": 4, "XS": 2}}
 _UNSAFE_TO_RESIZE = ("_segment_reduce",)  # Its samples hard-code lengths, and its kernel trusts them.
 _MAX_SAMPLES = 150
 _MAX_BACKWARD_SAMPLES = 30
@@ -165,9 +164,9 @@ def _record(infos: list[Any]) -> dict[str, Any]:
 def record(names: list[str], scope: Scope, allow_composite: bool) -> dict[str, Any]:
     """A name selects its forward and backward ops, and not the ordinary ops that compute its gradient."""
     prove_backward_is_recorded()
-    ops.resize_opinfo_samples(_SIZES[scope.profile])
+    ops.resize_opinfo_samples(dict(zip(("L", "M", "S", "XS"), scope.profile.sample_sizes, strict=True)))
     usable = [info for info in ops.opinfos() if info.name not in _UNSAFE_TO_RESIZE]
     infos = {name: [info for info in usable if info.name == name] for name in names}
-    if scope.profile == "pytorch":
+    if not scope.profile.varies_samples:
         return {name: _record_for_peer(infos[name], scope.dtype, scope.max_samples, allow_composite) for name in names}
     return {name: _record(infos[name]) if infos[name] else {} for name in names}

@@ -8,8 +8,8 @@ from shardbot_validator.cases.ops.case import OpCase
 from shardbot_validator.cases.ops.programs import Variant
 from shardbot_validator.cases.ops.selection import Selector
 from shardbot_validator.cases.values import resized
-from shardbot_validator.placement import Mesh, Placements, R, shard, strided
-from shardbot_validator.scope import Scope
+from shardbot_validator.protocol.placement import Mesh, Placements, R, shard, strided
+from shardbot_validator.protocol.scope import Scope
 
 Reshape = tuple[list[int], list[int], Placements]
 """The shape before, the shape after, and the input's placements on mesh dims of two ranks."""

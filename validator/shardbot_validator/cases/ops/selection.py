@@ -5,7 +5,7 @@ All are made on demand, so the start of a plan costs only what it uses. The plai
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -22,9 +22,9 @@ from shardbot_validator.cases.ops.programs import OpProgram, Variant, build_prog
 from shardbot_validator.cases.ops.recording import most_varied
 from shardbot_validator.cases.programs import short_hash
 from shardbot_validator.cases.values import identical
-from shardbot_validator.names import is_backward
-from shardbot_validator.scope import Scope
-from shardbot_validator.server import say_what_runs
+from shardbot_validator.protocol.names import is_backward
+from shardbot_validator.protocol.scope import Scope
+from shardbot_validator.server.crashes import may_try
 
 _SAMPLES = 12
 _BASES = 2
@@ -48,10 +48,10 @@ class Chosen:
 
 
 class Selector:
-    def __init__(self, op: Any, recorded: list[Call], scope: Scope, device: str, crashing: Iterable[str] = ()) -> None:
+    def __init__(self, op: Any, recorded: list[Call], scope: Scope, device: str) -> None:
         """`recorded` holds the calls of the op's whole family."""
         self.op, self.device = op, device
-        self._recorded, self._scope, self._crashing = recorded, scope, set(crashing)
+        self._recorded, self._scope = recorded, scope
         self._built: dict[str, OpProgram | None] = {}
         self._results: dict[OpProgram, list[Any]] = {}
         self._invalid: set[tuple[Chosen, str, str]] = set()
@@ -66,9 +66,8 @@ class Selector:
 
     def program(self, variant: Variant) -> OpProgram | None:
         """None if the plain op rejects the call, or has crashed on it."""
-        if variant.call.key in self._crashing:
+        if not may_try(variant.call.key):
             return None
-        say_what_runs(variant.call.key)
         try:
             program, self._results[program] = build_program(variant, self.device)
         except Exception as error:  # Kernels reject a call with any kind of error.
@@ -154,10 +153,8 @@ class Selector:
 
     def _varied(self, base: Chosen, picks: Picks) -> Chosen | None:
         call, choices = base.program.call, tuple(f"{factor.name}: {option}" for factor, option in picks)
-        key = short_hash(call.key, choices)
-        if key in self._crashing:
+        if not may_try(short_hash(call.key, choices)):
             return None
-        say_what_runs(key)
         try:
             for factor, option in picks:
                 call = factor.options[option](call, self.rng(choices))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardbot_validator.cases.values import distinct
-from shardbot_validator.names import family
+from shardbot_validator.protocol.names import family
 
 Samples = Iterator[dict[str, Any]]
 WORDS = {

@@ -1,35 +1,13 @@
 """The subjects that are not ops. Each is a recipe: some choices, and the program that one pick of them gives."""
 
-from shardbot_validator.cases.subjects import (
-    checkpoints,
-    compiling,
-    creation,
-    gradients,
-    memory_layouts,
-    own_rules,
-    parallel_loss,
-    randomness,
-    redistribution,
-    styles,
-)
-from shardbot_validator.cases.subjects.recipes import Recipe
+import pkgutil
+from dataclasses import replace
 
+from shardbot_validator.cases.subjects.own_rules import PLANTED_RULE
+from shardbot_validator.cases.subjects.recipes import Recipe
+from shardbot_validator.protocol.subjects import OPERATIONS, SELF_TEST
+
+_WRITTEN = {name: pkgutil.resolve_name(f"{__name__}.{workload.recipe}") for name, workload in OPERATIONS.items()}
 RECIPES: dict[str, Recipe] = {
-    recipe.subject: recipe
-    for recipe in (
-        redistribution.REDISTRIBUTE,
-        creation.DISTRIBUTE_TENSOR,
-        creation.FROM_LOCAL,
-        creation.FACTORIES,
-        checkpoints.CHECKPOINT,
-        gradients.GRADIENTS,
-        gradients.LOCAL_MAP,
-        memory_layouts.LAYOUTS,
-        compiling.COMPILE,
-        styles.STYLES,
-        parallel_loss.LOSS_PARALLEL,
-        own_rules.REGISTER_SHARDING,
-        own_rules.SELF_TEST,
-        randomness.RANDOM,
-    )
+    name: replace(recipe, subject=name) for name, recipe in (_WRITTEN | {SELF_TEST: PLANTED_RULE}).items()
 }

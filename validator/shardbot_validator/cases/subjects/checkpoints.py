@@ -4,7 +4,7 @@ from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.subjects import common
 from shardbot_validator.cases.subjects.common import has_pieces, numbers, piece, placed
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
-from shardbot_validator.placement import Mesh
+from shardbot_validator.protocol.placement import Mesh
 
 _ASKED = {
     "saving": ('[item] = a.__create_write_items__("a", a)', "chunk = item.tensor_data.chunk"),
@@ -30,7 +30,6 @@ def _write(purpose: str, mesh: Mesh, pattern: str, shape: tuple[int, ...]) -> Wr
 
 
 CHECKPOINT = Recipe(
-    "dtensor.checkpoint",
     {"purpose": tuple(_ASKED), "mesh": common.MESHES, "pattern": _PATTERNS, "shape": common.SHAPES},
     _write,
 )

@@ -10,7 +10,7 @@ import torch
 
 from shardbot_validator.cases.pieces import indices, partials_for
 from shardbot_validator.cases.values import generator
-from shardbot_validator.placement import PLAIN, Mesh, Placements, R, as_source, can_mix, parse
+from shardbot_validator.protocol.placement import PLAIN, Mesh, Placements, R, as_source, can_mix, parse
 
 LINES = (Mesh((2,)), Mesh((3,)), Mesh((4,)))
 SMALL_MESHES = (*LINES[:2], Mesh((2, 2)), Mesh((2, 2), "flattened"), Mesh((2,), "inner"), Mesh((2,), "outer"))

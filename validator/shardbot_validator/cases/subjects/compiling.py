@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.subjects.common import numbers, piece
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
-from shardbot_validator.placement import Mesh, Placements, as_source, parse
+from shardbot_validator.protocol.placement import Mesh, Placements, as_source, parse
 
 _MESH = Mesh((2,))
 _COMPILED = 'f = torch.compile(f, backend="aot_eager", fullgraph=True, dynamic={dynamic})'
@@ -64,7 +64,6 @@ def _write(scenario: str, source: str, sizes: str, rows: int, which: int | None)
 
 
 COMPILE = Recipe(
-    "dtensor.compile",
     {
         "scenario": ("redistribute", "ops", "backward", "call again", "backward through to_local"),
         "source": ("R", "S(0)", "P(sum)"),

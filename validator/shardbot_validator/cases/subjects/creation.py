@@ -9,7 +9,7 @@ from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.subjects import common
 from shardbot_validator.cases.subjects.common import has_pieces, is_even, keywords, numbers, piece, placed, plain
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
-from shardbot_validator.placement import Mesh, Placements, R, as_source
+from shardbot_validator.protocol.placement import Mesh, Placements, R, as_source
 
 _LAYOUTS = ("contiguous", "transposed", "sliced")
 _PATTERNS = (*common.SHARDED, *common.PENDING[:1], *common.PENDING[3:], *common.STRIDED[:2])
@@ -101,7 +101,6 @@ def _factory(factory: str, mesh: Mesh, pattern: str, shape: tuple[int, ...], dty
 
 
 DISTRIBUTE_TENSOR = Recipe(
-    "dtensor.distribute_tensor",
     {
         "mesh": (*common.SMALL_MESHES[:3], common.SMALL_MESHES[-1]),
         "pattern": _PATTERNS,
@@ -113,7 +112,6 @@ DISTRIBUTE_TENSOR = Recipe(
     _distribute,
 )
 FROM_LOCAL = Recipe(
-    "dtensor.from_local",
     {
         "mesh": common.SMALL_MESHES[:3],
         "pattern": (*common.SHARDED, *common.STRIDED[:2]),
@@ -124,7 +122,6 @@ FROM_LOCAL = Recipe(
     _from_local,
 )
 FACTORIES = Recipe(
-    "dtensor.factories",
     {
         "factory": tuple(_FACTORIES),
         "mesh": common.MESHES,

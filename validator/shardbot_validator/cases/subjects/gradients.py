@@ -13,7 +13,7 @@ from shardbot_validator.cases.subjects import common
 from shardbot_validator.cases.subjects.common import keywords, numbers, placed, reduced, wrapped
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
 from shardbot_validator.cases.subjects.redistribution import can_move
-from shardbot_validator.placement import SUM, Mesh, Placements, R, as_source, parse, shard
+from shardbot_validator.protocol.placement import SUM, Mesh, Placements, R, as_source, parse, shard
 
 _PATTERNS = (*common.SHARDED[:5], *common.PENDING[:5])
 _HALF_SHARES = 2048  # Half precision holds this and a small number, and not their sum.
@@ -134,7 +134,6 @@ def _mixed_precision(mesh: Mesh, shape: tuple[int, ...], source: str, narrow: An
 
 
 GRADIENTS = Recipe(
-    "dtensor.gradients",
     {
         "route": ("redistribute", "to_local", "from_local", "full_tensor", "mixed precision", "merged dims"),
         "mesh": common.SMALL_MESHES[:4],
@@ -183,7 +182,6 @@ def _local_map(mesh: Mesh, split: str, given: str | None, incoming: str, plain_w
 
 
 LOCAL_MAP = Recipe(
-    "dtensor.local_map",
     {
         "mesh": (*common.LINES[:2], Mesh((2,), "outer")),
         "split": _SPLITS,

@@ -5,7 +5,7 @@ from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.subjects import common
 from shardbot_validator.cases.subjects.common import numbers, placed
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
-from shardbot_validator.placement import Mesh
+from shardbot_validator.protocol.placement import Mesh
 
 _STEPS = {
     "mul": "{0} * 2",
@@ -57,7 +57,6 @@ def _write(
 
 
 LAYOUTS = Recipe(
-    "dtensor.layouts",
     {
         "step": tuple(_STEPS),
         "follower": tuple(_FOLLOWERS),

@@ -1,11 +1,10 @@
 """Rules that a user registers with `register_sharding`. The self-test plants a wrong one in the same way."""
 
-from shardbot_validator import subjects
 from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.subjects import common
 from shardbot_validator.cases.subjects.common import numbers, placed
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
-from shardbot_validator.placement import Mesh, shard
+from shardbot_validator.protocol.placement import Mesh, shard
 
 _SCAN = """
 @torch.library.custom_op("example::scan", mutates_args=())
@@ -52,7 +51,6 @@ def _plant(is_wrong: bool) -> Written:
 
 
 REGISTER_SHARDING = Recipe(
-    "dtensor.register_sharding",
     {
         "arguments": _ARGUMENTS,
         "earlier": (None, *_ARGUMENTS),
@@ -61,4 +59,4 @@ REGISTER_SHARDING = Recipe(
     },
     _write,
 )
-SELF_TEST = Recipe(subjects.SELF_TEST, {"is_wrong": (False, True)}, _plant)
+PLANTED_RULE = Recipe({"is_wrong": (False, True)}, _plant)

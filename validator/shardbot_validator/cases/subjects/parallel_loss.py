@@ -6,7 +6,7 @@ from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.subjects import common
 from shardbot_validator.cases.subjects.common import keywords, numbers
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
-from shardbot_validator.placement import Mesh, R, shard
+from shardbot_validator.protocol.placement import Mesh, R, shard
 
 _IGNORED = 1
 
@@ -55,7 +55,6 @@ def _write(
 
 
 LOSS_PARALLEL = Recipe(
-    "dtensor.loss_parallel",
     {
         "function": ("cross_entropy", "log_softmax"),
         "mesh": common.SMALL_MESHES[:3],

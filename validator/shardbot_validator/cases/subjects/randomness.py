@@ -5,7 +5,7 @@ from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.subjects import common
 from shardbot_validator.cases.subjects.common import numbers, placed
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
-from shardbot_validator.placement import Mesh, as_source
+from shardbot_validator.protocol.placement import Mesh, as_source
 
 _DRAWS = {
     "rand_like": "torch.rand_like(a)",
@@ -35,6 +35,4 @@ def _write(draw: str, mesh: Mesh, pattern: str) -> Written | None:
     return Program(inputs={"a": whole}, body=body, twin=twin, title=draw, in_rule=(1, 0)), mesh, [placements]
 
 
-RANDOM = Recipe(
-    "dtensor.random", {"draw": tuple(_DRAWS), "mesh": common.SMALL_MESHES[:3], "pattern": common.SHARDED}, _write
-)
+RANDOM = Recipe({"draw": tuple(_DRAWS), "mesh": common.SMALL_MESHES[:3], "pattern": common.SHARDED}, _write)

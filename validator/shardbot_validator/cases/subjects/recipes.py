@@ -8,9 +8,9 @@ from typing import Any
 
 from shardbot_validator.cases.covering import Covering
 from shardbot_validator.cases.programs import Case, Program, short_hash
-from shardbot_validator.placement import Mesh, Placements
-from shardbot_validator.results import Cases, Json
-from shardbot_validator.scope import Scope
+from shardbot_validator.protocol.placement import Mesh, Placements
+from shardbot_validator.protocol.results import Cases, Json
+from shardbot_validator.protocol.scope import Scope
 
 Written = tuple[Program, Mesh, Sequence[Placements]]
 Pick = dict[str, int]
@@ -22,7 +22,6 @@ _MISSES_IN_A_ROW = 400
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    subject: str
     choices: Mapping[str, Sequence[Any]]
     """The simplest value of each comes first."""
     write: Callable[..., Written | None]
@@ -31,6 +30,8 @@ class Recipe:
     """Where a plan uses only these values of a choice. The others are for shrinking to."""
     strength: int = 3
     """A plan covers every combination of this many choices, as far as its length allows."""
+    subject: str = ""
+    """The name that it is registered under."""
 
     def case(self, pick: Pick, seed: int = 0) -> "RecipeCase | None":
         written = self.write(**{name: values[pick[name]] for name, values in self.choices.items()})

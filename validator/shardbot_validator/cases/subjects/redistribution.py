@@ -9,7 +9,7 @@ from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.subjects import common
 from shardbot_validator.cases.subjects.common import has_pieces, numbers, piece, placed
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
-from shardbot_validator.placement import SUM, Mesh, Placements, as_source
+from shardbot_validator.protocol.placement import SUM, Mesh, Placements, as_source
 
 _TARGETS = (
     *common.SHARDED[1:],
@@ -56,7 +56,6 @@ def _write(
 
 
 REDISTRIBUTE = Recipe(
-    "dtensor.redistribute",
     {
         "mesh": common.MESHES,
         "source": (*common.SHARDED, *common.PENDING, *common.STRIDED),

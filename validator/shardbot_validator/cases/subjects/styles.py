@@ -8,7 +8,7 @@ from shardbot_validator.cases.programs import Program
 from shardbot_validator.cases.subjects import common
 from shardbot_validator.cases.subjects.common import keywords, numbers, piece
 from shardbot_validator.cases.subjects.recipes import Recipe, Written
-from shardbot_validator.placement import Mesh, Placement, R, parse, shard
+from shardbot_validator.protocol.placement import Mesh, Placement, R, parse, shard
 
 _LAYOUTS = (None, "R", "S(0)", "S(1)", "S(-1)")
 _LOADED = ("for parameter, value in zip(module.parameters(), weights):", "    parameter.data.copy_(value)")
@@ -175,7 +175,6 @@ def _write(
 
 
 STYLES = Recipe(
-    "dtensor.parallel_styles",
     {
         "style": _STYLES,
         "mesh": (*common.LINES[:2], Mesh((2,), "inner")),

@@ -11,7 +11,7 @@ from typing import Any
 from shardbot_validator.cases.ops.choices import Choice
 from shardbot_validator.checks.missing.conditions import Clause, NamedDims, called, floating, listed
 from shardbot_validator.checks.missing.samples import Sample, arguments_of
-from shardbot_validator.placement import Placement, R, partial, shard
+from shardbot_validator.protocol.placement import Placement, R, partial, shard
 
 _PLACEMENTS: dict[str, Any] = {"_ShardingPlaceholder": shard, "Replicate": lambda: R, "Partial": partial}
 _BROADCASTING = (

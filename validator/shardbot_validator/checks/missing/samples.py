@@ -15,8 +15,8 @@ from shardbot_validator.cases.ops.deriving import type_of
 from shardbot_validator.cases.ops.programs import OpProgram, Variant, valid_program
 from shardbot_validator.cases.reference import run_plain
 from shardbot_validator.internals.ops import parameters, returns
-from shardbot_validator.names import is_backward
-from shardbot_validator.strategies import Argument
+from shardbot_validator.protocol.names import is_backward
+from shardbot_validator.protocol.strategies import Argument
 
 _TAKEN = ("d", "ndim", "named_dims", "op", "strategies", "reduce_op", "size_at", "follow", "torch", "aten")
 _BUILTINS_USED = ("len", "max", "min", "sum", "range", "hasattr", "getattr")

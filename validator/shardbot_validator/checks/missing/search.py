@@ -27,10 +27,10 @@ from shardbot_validator.checks.missing.patterns import (
 from shardbot_validator.checks.missing.samples import Sample, arguments_of, in_every_mode, modes_of, samples_of
 from shardbot_validator.checks.missing.trials import Trial, as_rule
 from shardbot_validator.internals.ops import overload
-from shardbot_validator.placement import AVG, MAX, MIN, SUM, R, shard
-from shardbot_validator.results import Cases
-from shardbot_validator.scope import Scope
-from shardbot_validator.strategies import FoundRules, GeneralRule
+from shardbot_validator.protocol.placement import AVG, MAX, MIN, SUM, R, shard
+from shardbot_validator.protocol.results import Cases
+from shardbot_validator.protocol.scope import Scope
+from shardbot_validator.protocol.strategies import FoundRules, GeneralRule
 
 _FEWEST_WITNESSES, _FEWEST_SHAPES = 4, 2
 """For a rule with a condition. Some condition fits any few calls on which a wrong rule was lucky."""
@@ -169,7 +169,7 @@ class _Search:
         self._by_program = samples_of((case.program for case in self._cases.values()), plan.device)
         self._device, self._sees_the_mesh = plan.device, sees_the_mesh
         # The peer's few samples could not bear a condition out, and its shards are even.
-        self._is_peer = scope.profile == "pytorch"
+        self._is_peer = not scope.profile.varies_samples
         self._ranks = [scope.world_size] if scope.world_size else [2] if self._is_peer else [2, 3]
         self._trials: dict[tuple[Sample, Choice], list[Trial]] = {}
         self._candidates: dict[Pattern, _Candidate] = {}

@@ -13,8 +13,8 @@ from shardbot_validator.cases.ops.choices import Choice, has_partial, options_fo
 from shardbot_validator.cases.pieces import Shares, join, local_shapes, split
 from shardbot_validator.checks.comparison import differing
 from shardbot_validator.checks.missing.samples import Sample
-from shardbot_validator.names import is_backward
-from shardbot_validator.placement import MAX, MIN, Placement, R
+from shardbot_validator.protocol.names import is_backward
+from shardbot_validator.protocol.placement import MAX, MIN, Placement, R
 
 _split = functools.lru_cache(maxsize=4096)(split)  # A tensor hashes by identity, and the cache keeps it alive.
 

@@ -1,0 +1,1 @@
+"""The comment, the check and the bot's replies."""

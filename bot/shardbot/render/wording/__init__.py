@@ -1,0 +1,1 @@
+"""Sentences and summaries that every view of a report shares."""

@@ -1,0 +1,87 @@
+"""What a run checked, and what it did not."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from shardbot.render.wording.quoting import Quoting, and_list
+from shardbot.render.wording.summary import short_path
+from shardbot.render.wording.text import plural
+from shardbot_validator.protocol.report import Report
+from shardbot_validator.protocol.report.findings import SourceLine
+from shardbot_validator.protocol.subjects import is_op
+
+
+def always_raising(report: Report) -> set[str]:
+    """The ops that have no counts because they raise, which is a fault and not a gap in the check."""
+    raising = {finding.op for finding in report.findings if finding.kind == "refuses" and finding.change is None}
+    return {op.op for op in report.ops if op.op in raising and op.not_checked is not None}
+
+
+def unchecked_by_reason(report: Report) -> dict[str, list[str]]:
+    """The ops that were not checked. Ops that were asked for, or whose rule changed, come first."""
+    ops: dict[str, list[str]] = defaultdict(list)
+    raising = always_raising(report)
+    for op in sorted(report.ops, key=lambda op: op.required_by is None):
+        if op.not_checked is not None and op.op not in raising:
+            ops[op.not_checked].append(op.op)
+    return dict(ops)
+
+
+def count_unchecked(report: Report) -> int:
+    return sum(map(len, unchecked_by_reason(report).values())) + max(report.effort.subjects_left, 0)
+
+
+def line_ranges(lines: Iterable[SourceLine]) -> list[str]:
+    """`path:420-421` for each run of lines."""
+    runs: list[tuple[SourceLine, int]] = []
+    for source in sorted(set(lines)):
+        if runs and SourceLine(runs[-1][0].path, runs[-1][1] + 1) == source:
+            runs[-1] = runs[-1][0], source.line
+        else:
+            runs.append((source, source.line))
+    return [f"{first.path}:{first.line}{f'-{last}' if last != first.line else ''}" for first, last in runs]
+
+
+def checked(report: Report, quote: Quoting) -> str:
+    """Such as `all 3 changed lines, by 1,840 cases from redistribute and 310 ops`. Empty if nothing was."""
+    names = [op.op for op in report.ops if op.not_checked is None]
+    if not names:
+        return ""
+    subjects, ops = [op for op in names if not is_op(op)], [op for op in names if is_op(op)]
+    if len(names) <= 3:
+        what = quote.ops(names, 3)
+    else:
+        subjects = [name.removeprefix("dtensor.") for name in subjects]
+        what = and_list([*(quote.code(name, 40) for name in subjects[:8]), *([plural(len(ops), "op")] if ops else [])])
+    effort = report.effort
+    if cases := effort.cases or sum(op.cases for op in report.ops):
+        sample = f"a sample of {cases:,} of the " if cases < effort.planned_cases else ""
+        what = f"{sample}{plural(max(cases, effort.planned_cases), 'case')} from {what}"
+    if (total := effort.changed_lines) <= 0:
+        return what
+    reached = max(total - len(report.unreached_lines), 0)
+    if reached == total == 1:
+        return f"the changed line, by {what}"
+    share = f"{reached:,} of the " if reached < total else "all "
+    return f"{share}{plural(total, 'changed line')}, by {what}"
+
+
+def unreached(report: Report, quote: Quoting) -> str:
+    return quote.some([short_path(lines) for lines in line_ranges(report.unreached_lines)], 3)
+
+
+def not_checked(report: Report, quote: Quoting) -> str:
+    """Every gap but the unreached lines, in one phrase. Empty if there is none."""
+    reasons, details = unchecked_by_reason(report), report.xfail_details
+    gaps = [f"{quote.ops(ops)} ({quote.prose(reason, 80)})" for reason, ops in list(reasons.items())[:2]]
+    if len(reasons) > 2:
+        gaps[1] = plural(sum(map(len, list(reasons.values())[1:])), "other op")
+    if (left := report.effort.subjects_left) > 0:
+        gaps.append(f"{plural(left, 'op')} beyond the budget")
+    if report.uncovered_files:
+        gaps.append(f"{quote.some(report.uncovered_files, 1, 'file')}, which the build cannot reflect")
+    if report.xfails_not_checked:
+        gaps.append("xfail entries")
+    elif details.unsettled or details.ops_not_run:
+        gaps.append("some xfail tests")
+    return "; ".join(gaps)

@@ -1,0 +1,64 @@
+"""The one place that assembles the stages of a review, for `diff`, `validate`, `suggest` and the index."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shardbot.options import Options
+from shardbot.review.change.coverage import NO_EDITS, Coverage
+from shardbot.review.findings.draft import Draft
+from shardbot.review.findings.faults import Faults, known_faults
+from shardbot.review.planning.budget import Target
+from shardbot.review.planning.library import OwnPlanner
+from shardbot.review.planning.names import Selection
+from shardbot.review.planning.plans import Planner
+from shardbot.review.planning.subjects import Subjects
+from shardbot.review.running.checking import Checker
+from shardbot.review.running.self_test import self_test
+from shardbot.review.running.stored_results import StoredResults
+from shardbot.review.running.trees import Trees
+from shardbot.runner.host import Host
+
+_SUBJECTS_AT_ONCE = 48
+
+
+def in_groups(targets: list[Target]) -> Iterator[list[Target]]:
+    """For a run of whole plans, which would not fit in memory together."""
+    return (targets[start : start + _SUBJECTS_AT_ONCE] for start in range(0, len(targets), _SUBJECTS_AT_ONCE))
+
+
+class Engine:
+    def __init__(self, trees: Trees, options: Options, host: Host) -> None:
+        """Raises UsageError for an unknown name, and TaskFailed if a tree does not import."""
+        self.trees, self.options, self.host = trees, options, host
+        self.subjects = Subjects(options, *(tree.registry for tree in trees.each))
+        self.named = self.subjects.named(options, trees.samples[-1]) if options.ops else Selection()
+        self.planner = Planner(
+            samples=trees.samples,
+            scope=options.scope,
+            host=host,
+            asked=self.named.opinfos,
+            head=trees.head,
+            own=OwnPlanner(trees.head, trees.head.registry.library, options.scope, host),
+        )
+
+    def checker(self, coverage: Coverage = NO_EDITS, stored: StoredResults | None = None) -> Checker:
+        return Checker(trees=self.trees, planner=self.planner, coverage=coverage, stored=stored)
+
+    def begin(self, draft: Draft) -> None:
+        """Says in the draft what it runs on, and whether the self-test holds there."""
+        head = self.trees.head
+        draft.run = replace(draft.run, torch=head.registry.torch, device=head.gpu or "cpu")
+        draft.undecided_because = self_test(self.trees)
+        if not draft.undecided_because and (slow := [tree.name for tree in self.trees.each if not tree.speed_ups]):
+            draft.notes.append(f"shardbot's speed-ups do not fit {' or '.join(slow)}, so it ran without them.")
+
+    def conclude(self, draft: Draft, checker: Checker, targets: list[Target], new: Faults) -> None:
+        """Confirms the first tree's own faults, and adds the subjects that have run to the draft."""
+        results, first, is_diff = checker.hand_over(targets), self.trees.each[0], self.trees.base is not None
+        known = known_faults(first, results, lambda name: self.subjects[name].origin, self.host, of_base=is_diff)
+        faults = Faults(known.findings + new.findings, known.unanswered | new.unanswered)
+        draft.add_subjects(targets, results, faults, self.subjects)
+
+    def end(self, draft: Draft, checker: Checker) -> None:
+        draft.add_names_without_cases(self.named.reach_nothing)
+        draft.notes += [*self.trees.notes, *(note for own in self.trees.samples for note in own.notes), *checker.notes]

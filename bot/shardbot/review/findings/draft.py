@@ -1,0 +1,80 @@
+"""Builds the report of `validate` and of `diff` from what has been found. It runs nothing."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from shardbot.options import Options
+from shardbot.reports.verdict import decide
+from shardbot.review.findings.faults import Faults
+from shardbot.review.findings.rows import missing_rules, refusals, row
+from shardbot.review.findings.rule_changes import rule_changes
+from shardbot.review.planning.budget import Target
+from shardbot.review.planning.subjects import Subjects
+from shardbot.review.running.results import SubjectResults
+from shardbot_validator.protocol.report import Effort, Report, Run
+from shardbot_validator.protocol.report.findings import Finding, OpResult, RuleChange
+
+
+@dataclass
+class Draft:
+    """A report as it grows."""
+
+    run: Run
+    options: Options
+    undecided_because: str | None = None
+    notes: list[str] = field(default_factory=list)
+    ops: list[OpResult] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    rule_changes: list[RuleChange] = field(default_factory=list)
+    effort: Effort = field(default_factory=Effort)
+    _started: float = field(default_factory=time.monotonic)
+
+    def _add(self, target: Target, own: SubjectResults, faults: Iterable[Finding], *, has_rule: bool) -> None:
+        name, origin, is_diff = target.subject.name, target.subject.origin, self.run.command == "diff"
+        findings = [
+            *faults,
+            *refusals(name, origin, own, is_diff=is_diff, has_rule=has_rule),
+            *missing_rules(name, origin, own, is_diff=is_diff),
+        ]
+        findings = list({(found.kind, found.rule, found.change): found for found in findings}.values())
+        self.ops.append(row(target, own, findings, is_diff=is_diff, has_rule=has_rule))
+        self.findings += findings
+        self.rule_changes += rule_changes(name, own, losses_block=self.options.losses_block)
+        self.run = replace(self.run, op_seconds=self.run.op_seconds | {name: round(own.seconds, 2)})
+        cases, planned = self.effort.cases + len(own.head.results), self.effort.planned_cases + own.planned
+        self.effort = replace(self.effort, cases=cases, planned_cases=planned)
+
+    def add_subjects(
+        self, targets: list[Target], results: Mapping[str, SubjectResults], faults: Faults, subjects: Subjects
+    ) -> None:
+        """Those that have results."""
+        for target in targets:
+            if not (own := results.get(name := target.subject.name)):
+                continue
+            if why := subjects.unused.get(name):
+                self.notes.append(f"DTensor never uses the loaded rule of {name}: {why}.")
+                self.undecided_because = self.undecided_because or self.notes[-1].rstrip(".")
+            own = replace(own, why_incomplete=own.why_incomplete or faults.unanswered.get(name))
+            self._add(target, own, (f for f in faults.findings if f.op == name), has_rule=name in subjects.registered)
+
+    def add_names_without_cases(self, names: Iterable[str]) -> None:
+        self.ops += [
+            OpResult(op=name, not_checked="its samples make no aten call to check", required_by=name) for name in names
+        ]
+
+    def report(self) -> Report:
+        """Without its verdict."""
+        return Report(
+            verdict="undecided",
+            undecided_because=self.undecided_because,
+            run=replace(self.run, seconds=round(time.monotonic() - self._started, 1)),
+            ops=sorted(self.ops, key=lambda op: op.op),
+            findings=sorted(self.findings, key=lambda found: found.op),
+            rule_changes=sorted(self.rule_changes, key=lambda change: change.op),
+            effort=self.effort,
+            notes=list(dict.fromkeys(self.notes)),
+        )
+
+    def decided(self, report: Report) -> Report:
+        return decide(replace(report, run=self.report().run), xfails_block=self.options.xfails_block)

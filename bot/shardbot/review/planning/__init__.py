@@ -1,0 +1,1 @@
+"""From subjects and their names to cases: samples, plans, and the budget that chooses among them."""

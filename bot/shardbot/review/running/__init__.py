@@ -1,0 +1,1 @@
+"""Runs cases on the trees, and puts faults to real ranks."""

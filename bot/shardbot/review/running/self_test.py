@@ -1,0 +1,81 @@
+"""Proves the harness on a tree before its answers are believed: a PR may move what shardbot relies on."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from shardbot.options import Options
+from shardbot.review.running.trees import Trees, one_tree
+from shardbot.runner.host import Host
+from shardbot.runner.server import ServerEnded, TaskFailed
+from shardbot.runner.validator import NEEDS_UPDATING, Validator
+from shardbot_validator.protocol.results import Cases
+from shardbot_validator.protocol.scope import Device, Scope
+from shardbot_validator.protocol.tasks import Check, Confirm, PlanSelfTest, ProveBasics, WriteUp
+
+_SMALLEST_SHARE_KEPT = 0.5
+
+
+def _problem_with_cases(validator: Validator, cases: Cases) -> str | None:
+    device = cases.device
+    [checked] = validator.run(Check([cases], Scope(), [], validator.speed_ups), device)
+    right, wrong = checked.results
+    if right.status != "correct" or not right.compared:
+        return f"a right rule does not pass ({right.problem or right.status})"
+    if wrong.status != "incorrect":
+        return f"a planted wrong rule is not caught ({wrong.problem or wrong.status})"
+    [forms] = validator.run(WriteUp([(cases.only(cases.cases[1:]), 0)], validator.speed_ups), device)
+    if not forms:
+        return "a planted wrong rule does not recur"
+    faults = [(forms[0].case, forms[0].symptom), (cases.only(cases.cases[:1]), forms[0].symptom)]
+    if (answers := validator.run(Confirm(faults), device)) != ["mismatch", "right"]:
+        return f"real ranks answer {' and '.join(answers)} to a planted wrong rule and a right one"
+    return None
+
+
+def _problem(validator: Validator, device: Device) -> str | None:
+    try:
+        validator.run(ProveBasics())
+        cases = validator.run(PlanSelfTest())
+        return _problem_with_cases(validator, Cases(subject=cases.subject, cases=cases.cases, device=device))
+    except ServerEnded:
+        raise
+    except TaskFailed as failure:
+        return str(failure)
+
+
+def _problem_on(validator: Validator, device: Device) -> str | None:
+    """Where only the speed-ups do not fit, it turns them off."""
+    validator.start(device).result()
+    if _problem(validator, device) is None:
+        return None
+    validator.speed_ups = False
+    problem = _problem(validator, device)
+    return problem and f"{NEEDS_UPDATING}: the self-test fails on {validator.name}: {problem}"
+
+
+def _moved_table(trees: Trees) -> str | None:
+    if trees.base is None:
+        return None
+    before, after = (sum(bool(rule.kind) for rule in own.registry.rules.values()) for own in trees.each)
+    if after < before * _SMALLEST_SHARE_KEPT:
+        return f"{NEEDS_UPDATING}: it finds {after} rules at the head and {before} at the base, so a table has moved"
+    return None
+
+
+def self_test(trees: Trees) -> str | None:
+    """Why the trees' answers cannot be trusted, or None."""
+
+    def problem(validator: Validator) -> str | None:
+        return _problem_on(validator, "cpu") or (trees.head.gpu and _problem_on(validator, "cuda"))
+
+    with ThreadPoolExecutor(2) as both:
+        problems = list(both.map(problem, reversed(trees.each)))
+    return next(filter(None, problems), None) or _moved_table(trees)
+
+
+def prove_harness(options: Options, host: Host) -> str | None:
+    """The self-test on the installed torch, and on the GPU too if `options` allow one."""
+    with one_tree(None, options, host) as trees:
+        try:
+            return self_test(trees)
+        except TaskFailed as failure:
+            return str(failure)

@@ -1,0 +1,1 @@
+"""Which subjects to run for a change, and how strongly each is tied to it."""

@@ -1,0 +1,98 @@
+"""All that is known about a change before a case runs: what it edits, what it affects, and so what to check."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+from shardbot.options import Options
+from shardbot.review.change.affected_ops import add_dependants, compare_registries, reached_ops
+from shardbot.review.change.coverage import NO_EDITS, Coverage
+from shardbot.review.change.edits import Edits
+from shardbot.review.planning.budget import Target
+from shardbot.review.planning.subjects import Origin, Subjects
+from shardbot.review.running.trees import Trees
+from shardbot.review.targets import ranking
+from shardbot.review.targets.index import Index
+from shardbot_validator.protocol.names import packet
+from shardbot_validator.protocol.results import CaseResult
+from shardbot_validator.protocol.subjects import is_op
+
+
+def _together(first: Target, other: Target) -> Target:
+    stronger = max(first, other, key=lambda target: target.weight)
+    return replace(
+        first,
+        weight=stronger.weight,
+        group=stronger.group,
+        at_least_one_step=first.at_least_one_step or other.at_least_one_step,
+        needs_no_line=first.needs_no_line or other.needs_no_line,
+    )
+
+
+class Chooser:
+    def __init__(self, trees: Trees, subjects: Subjects, options: Options) -> None:
+        self._samples, self._subjects, self._options = trees.samples[0], subjects, options
+        self._base, self._head = registries = [tree.registry for tree in trees.each]
+        self.affected = compare_registries(*registries)
+        self.edits = Edits(trees.change) if trees.change else None
+        differ = bool(self.affected.ops or self.affected.core)
+        self.coverage = Coverage.of(self.edits, *registries, tables_differ=differ) if self.edits else NO_EDITS
+
+    @cached_property
+    def decompositions(self) -> dict[str, set[str]]:
+        """The ops that each decomposed op reaches at base."""
+        ruled = {op for op, rule in self._base.rules.items() if rule.kind} - set(self._base.composite)
+        traced = self._samples.decompositions(self._subjects.decomposed(self._samples))
+        return {op: reached_ops(op, steps, ruled) for op, steps in traced.items()}
+
+    @cached_property
+    def anywhere(self) -> str | None:
+        """Why no line can tie the change to a subject."""
+        if self.edits is None or self._options.all_registered:
+            return "every op is compared"
+        loaded = {*self._base.modules, *self._head.modules}
+        outside = [
+            path
+            for path in self.edits.files_outside_dtensor
+            if path in loaded and not path.startswith("torch/testing/")
+        ]
+        return f"{outside[0]} changed, which any op may use" if outside else None
+
+    def _everything(self) -> set[str]:
+        return self._subjects.everything(self._samples)
+
+    def _add_dependants(self) -> None:
+        affected = self.affected
+        add_dependants(affected, self.decompositions, self._head.views)
+        for op in sorted(self._subjects.decomposed(self._samples) - self.decompositions.keys() - affected.ops.keys()):
+            affected.ops[op], affected.through[op] = "its decomposition could not be traced", op
+        known = set(self._head.overloads)
+        affected.ops = {op: why for op, why in affected.ops.items() if op in known}
+
+    def targets(self, index: Callable[[], Index]) -> list[Target]:
+        edits, subjects = self.edits, self._subjects
+        if self.affected.ops:
+            self._add_dependants()
+        found = list(ranking.by_registry(self.affected, subjects, edits))
+        if edits and (wanted := ranking.needs_index(self.coverage, self._base, self._head)):
+            found += ranking.by_index(wanted, edits, index(), subjects, self._head, self._everything)
+        if why := self.anywhere or (None if found else self.affected.core):
+            words, each = edits.nearby_words if edits else set(), edits is None or self._options.all_registered
+            found += ranking.everywhere(why, self._everything(), subjects, self._head, words, each=each)
+        found += ranking.by_name(self.coverage, edits, subjects) if edits else []
+        merged: dict[str, Target] = {}
+        for target in found:
+            merged[target.subject.name] = _together(merged.get(target.subject.name, target), target)
+        return list(merged.values())
+
+    def origin_of(self, subject: str, result: CaseResult) -> Origin:
+        """Of a new fault: the edit that its case ran, or the entry of a table that its op uses."""
+        culprit, coverage = self.affected.through.get(subject, subject), self.coverage
+        own = self._subjects[culprit].origin
+        origin = replace(own, name=repr(self.affected.changed.get(culprit) or own.name))
+        entry = self.edits.ops_named.get(packet(culprit)) if self.edits and is_op(culprit) else None
+        if entry and culprit in self.affected.by_tables:
+            return replace(origin, source=entry)
+        if executed := coverage.executed_by(result):
+            return Origin(origin.name if culprit in self.affected.ops else executed[0].function, executed[0].at)
+        return replace(origin, source=coverage.on_import[0].at) if len(coverage.on_import) == 1 else origin

@@ -1,0 +1,71 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from shardbot.errors import UsageError
+from shardbot.reports.as_json import dump_report, load_report
+from shardbot.reports.verdict import decide, merge_parts
+from shardbot_validator.protocol.report import Effort, Report, Run
+from shardbot_validator.protocol.report.findings import Cell, Finding, OpResult, SourceLine
+
+OP = "aten.sum.default"
+
+
+def report(*ops, findings=(), command="diff", **more):
+    return Report(verdict="undecided", run=Run(command=command), ops=list(ops), findings=list(findings), **more)
+
+
+def test_an_existing_fault_fails_validate_and_not_diff():
+    findings = [Finding(id="a", op=OP, kind="incorrect", rule="S(0) -> R")]
+    assert decide(report(findings=findings)).verdict == "pass"
+    assert decide(report(findings=findings, command="validate")).verdict == "fail"
+
+
+def test_a_required_op_must_be_checked_in_one_of_its_overloads_whichever_part_has_it():
+    unchecked = OpResult(op="aten.sum.out", not_checked="no samples", required_by="sum")
+    checked = OpResult(op=OP, required_by="sum")
+    assert decide(report(unchecked)).undecided_because == "sum: no samples"
+    assert decide(report(unchecked, checked)).verdict == "pass"
+    assert merge_parts([decide(report(unchecked)), decide(report(checked))]).verdict == "pass"
+
+
+def test_a_named_op_that_always_raises_is_a_fault_and_no_pass():
+    raising = Finding(id="a", op=OP, kind="refuses", rule="R -> ?", detail="it has a rule, and always raises: KeyError")
+    decided = decide(
+        report(
+            OpResult(op=OP, required_by="sum", grid=[Cell(inputs=["R"], outputs="?", status="refuses")]),
+            findings=[raising],
+            command="validate",
+        )
+    )
+    assert decided.undecided_because == "sum: it has a rule, and always raises: KeyError"
+
+
+def test_lost_work_is_no_pass_and_hides_no_block():
+    lost = OpResult(op=OP, lost="timed out at 8 CPU s")
+    assert "timed out" in decide(report(lost)).undecided_because
+    assert merge_parts([decide(report()), decide(report(lost))]).verdict == "undecided"
+    blocking = Finding(id="a", op=OP, kind="incorrect", rule="S(0) -> R", blocking=True)
+    assert decide(report(lost, findings=[blocking])).verdict == "fail"
+
+
+def test_a_block_keeps_the_failure_of_the_self_test_for_when_it_is_waived():
+    blocking = Finding(id="a", op=OP, kind="incorrect", rule="S(0) -> R", blocking=True)
+    blocked = decide(report(findings=[blocking], undecided_because="shardbot needs updating"))
+    assert (blocked.verdict, decide(replace(blocked, findings=[])).verdict) == ("fail", "undecided")
+
+
+def test_a_change_of_which_no_case_executed_any_is_no_pass_unless_another_part_did():
+    first, second = SourceLine("a.py", 1), SourceLine("a.py", 2)
+    none, some = (
+        decide(report(effort=Effort(changed_lines=2), unreached_lines=own)) for own in ([first, second], [first])
+    )
+    assert (none.verdict, some.verdict, merge_parts([none, some]).verdict) == ("undecided", "pass", "pass")
+
+
+def test_a_report_reads_back_whole_and_a_malformed_one_names_its_field():
+    written = decide(report(OpResult(op=OP, correct=3)))
+    assert load_report(dump_report(written)) == written
+    with pytest.raises(UsageError, match="format"):
+        load_report(json.dumps(json.loads(dump_report(written)) | {"format": 2}))

@@ -1,0 +1,110 @@
+"""The subjects that are not ops, on one tree that has a fault planted for several of them."""
+
+import contextlib
+import sys
+
+import pytest
+
+from shardbot.options import Options
+from shardbot.review.running.self_test import self_test
+from shardbot.review.running.trees import Trees
+from shardbot.runner.host import Host
+from shardbot.runner.validator import Slots, start_validator
+from shardbot.trees.overlay import Build, lay_out
+from shardbot_validator.protocol.results import Symptom
+from shardbot_validator.protocol.scope import Scope
+from shardbot_validator.protocol.subjects import OPERATIONS
+from shardbot_validator.protocol.tasks import Check, Confirm, Mutate, PlanCases, WriteUp
+
+PLANTED = {
+    "_api.py": "_normalize_placements_for_grad = tuple",
+    "placement_types.py": """
+_broadcast = mesh_broadcast
+mesh_broadcast = lambda *args, group_src=0, **kwargs: _broadcast(*args, **kwargs)""",
+    "parallel/style.py": """
+ColwiseParallel._prepare_output_fn = staticmethod(lambda _, local, m, y, mesh: y.to_local() if local else y)""",
+    "_dtensor_spec.py": """
+_equal = DTensorSpec._check_equals
+DTensorSpec._check_equals = lambda a, b, skip_shapes=False: skip_shapes or _equal(a, b)""",
+}
+
+
+@contextlib.contextmanager
+def validator_with(planted):
+    build = Build.of(sys.executable)
+    paths = {f"torch/distributed/tensor/{name}": text for name, text in planted.items()}
+    with (
+        lay_out(build, {path: build.read(path) + f"\n{text}\n".encode() for path, text in paths.items()}) as tree,
+        start_validator("the tree", tree, Options(), Host(), Slots(2), with_marks=True) as validator,
+    ):
+        yield validator
+
+
+@pytest.fixture(scope="module")
+def released():
+    with validator_with({}) as validator:
+        yield validator
+
+
+@pytest.fixture(scope="module")
+def faulty():
+    with validator_with(PLANTED) as validator:
+        yield validator
+
+
+def first_cases(validator, subject, count):
+    return validator.run(PlanCases({subject: count}, {}, Scope(), "cpu"))[subject].cases
+
+
+def check(validator, cases):
+    return validator.run(Check([cases], Scope(), [], True))[0]
+
+
+def test_the_self_test_passes_with_its_speed_ups(released):
+    assert (self_test(Trees(head=released, samples=[])), released.speed_ups) == (None, True)
+
+
+@pytest.mark.parametrize("subject", [name for name, workload in OPERATIONS.items() if not workload.needs_cuda])
+def test_each_subject_runs_and_the_repro_of_a_right_case_says_right(released, subject):
+    cases = first_cases(released, subject, 1 if subject == "dtensor.compile" else 12)
+    checked = check(released, cases)
+    assert [result.problem for result in checked.results if result.status in ("no result", "crashes")] == []
+    assert any(line.startswith("torch/distributed/tensor/") for line in checked.executed)
+    right = [case for case, result in zip(cases.cases, checked.results, strict=True) if result.is_right][:2]
+    symptom = Symptom(problem="wrong values", is_one_of_several=True, relative_tolerance=1e-2, absolute_tolerance=1e-3)
+    assert set(released.run(Confirm([(cases.only([case]), symptom) for case in right]))) == {"right"}
+
+
+def test_the_random_subject_has_a_plan_though_only_a_gpu_can_run_it(released):
+    assert len(first_cases(released, "dtensor.random", 48).cases) == 48
+
+
+@pytest.mark.parametrize(
+    ("subject", "count"),
+    [
+        ("dtensor.gradients", 60),
+        ("dtensor.distribute_tensor", 30),
+        ("dtensor.parallel_styles", 40),
+        ("dtensor.compile", 36),
+    ],
+)
+def test_a_planted_fault_is_found_and_its_repro_shows_it_there_alone(released, faulty, subject, count):
+    cases = first_cases(released, subject, count)
+    if subject == "dtensor.compile":  # Only the first case that calls a compiled function again.
+        cases = cases.only([next(case for case in cases.cases if case["pick"]["scenario"] == 3)])
+    results = zip(cases.cases, check(faulty, cases).results, check(released, cases).results, strict=True)
+    wrong = next(case for case, head, base in results if head.status == "incorrect" and base.is_right)
+    [[*_, witness]] = faulty.run(WriteUp([(cases.only([wrong]), 0)], True))
+    fault = [(witness.case, witness.symptom)]
+    assert (faulty.run(Confirm(fault)), released.run(Confirm(fault))) == (["mismatch"], ["right"])
+    assert "shardbot" not in witness.repro
+
+
+def test_mutants_are_new_cases_near_their_parent(released):
+    parent = first_cases(released, "dtensor.redistribute", 1)
+    mutants = released.run(Mutate(parent, 8, 0)).cases
+    distances = {
+        sum(value != parent.cases[0]["pick"][name] for name, value in case["pick"].items()) for case in mutants
+    }
+    assert len({case["id"] for case in mutants + parent.cases}) == 9
+    assert distances <= {1, 2}

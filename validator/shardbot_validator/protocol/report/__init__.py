@@ -1,0 +1,63 @@
+"""The versioned report."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardbot_validator.protocol.report.findings import Finding, OpResult, RuleChange, SourceLine
+from shardbot_validator.protocol.report.xfails import XfailDetails, XfailFlip
+
+Verdict = Literal["pass", "fail", "undecided"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What was run, and on what."""
+
+    command: Literal["validate", "diff", "trace"]
+    base: str | None = None
+    """A commit, or the version of a built torch."""
+    head: str | None = None
+    """As `base`; None for the working tree or the installed torch."""
+    torch: str = ""
+    device: str = ""
+    """`cpu`, or the GPU's name."""
+    profile: str = "default"
+    seed: int = 0
+    seconds: float = 0
+    op_seconds: dict[str, float] = field(default_factory=dict)
+    """CPU time at head. Timings are kept here so that the rest of a report is the same for the same seed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effort:
+    """How much of the change, and of the plan, a run covered."""
+
+    changed_lines: int = 0
+    """Changed or deleted statements in DTensor. `Report.unreached_lines` has those that no case executed."""
+    cases: int = 0
+    planned_cases: int = 0
+    """The cases of the subjects that ran. More than `cases` where the budget made the run a sample."""
+    subjects_left: int = 0
+    """Subjects that the change may affect, and of which the budget allowed no case."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    format: Literal[1] = 1
+    verdict: Verdict
+    undecided_because: str | None = None
+    run: Run
+    ops: list[OpResult] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    rule_changes: list[RuleChange] = field(default_factory=list)
+    effort: Effort = field(default_factory=Effort)
+    unreached_lines: list[SourceLine] = field(default_factory=list)
+    """Changed lines that no case executed."""
+    uncovered_files: list[str] = field(default_factory=list)
+    """Changed files that the trees cannot reflect, such as C++."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences on how the run was made: which build, a fallback to CPU, a patch moved onto the build."""
+    xfails: list[XfailFlip] = field(default_factory=list)
+    xfails_not_checked: str | None = None
+    xfail_patch: str | None = None
+    xfail_details: XfailDetails = field(default_factory=XfailDetails)

@@ -1,0 +1,148 @@
+"""What a report says of each subject."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+CellStatus = Literal["correct", "incorrect", "missing", "communicates", "refuses"]
+Kind = Literal["incorrect", "missing", "refuses", "unconfirmed"]
+Novelty = Literal["new", "existing", "fixed"]
+Needs = Literal["NaN or infinity", "ties", "overflow"]
+Excuse = Literal[
+    "no public function or autograd makes this call",
+    "the plain kernel disagrees with itself",
+    "the fault is in redistribution on a flattened mesh, not in the op",
+    "the op's cache key is already incomplete at the base",
+]
+RuleChangeKind = Literal["gained", "lost", "raises", "communication"]
+Position = Literal["before dim", "at dim", "after dim"]
+"""Where a rule's first sharded input dim lies, against the op's `dim` argument."""
+OWN_RULE_CHANGES = {"edited": "its rule changed", "added": "its rule is new", "removed": "its rule was removed"}
+"""An op's `why`, where the change is to its own rule."""
+
+
+@dataclass(frozen=True, order=True)
+class SourceLine:
+    path: str
+    """Relative to the root of PyTorch's repository."""
+    line: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counts:
+    correct: int = 0
+    """Cases that are right with no communication, leaving out all-replicated ones."""
+    incorrect: int = 0
+    """Distinct rules."""
+    missing: int = 0
+    """Distinct rules."""
+    correct_rules: list[str] = field(default_factory=list)
+    """The distinct rules of the `correct` cases."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """The worst outcome of one choice of input placements, over all the calls of an op."""
+
+    inputs: list[str]
+    """One placement per tensor: `S(0)`, or `[S(0), P(sum)]` on a 2-D mesh."""
+    outputs: str
+    status: CellStatus
+    base_status: CellStatus | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpResult(Counts):
+    op: str
+    not_checked: str | None = None
+    lost: str | None = None
+    """Why some of its planned cases gave no result. Nothing passes then."""
+    cases: int = 0
+    unconfirmed: int = 0
+    base: Counts | None = None
+    why: str | None = None
+    """Why a diff chose this op."""
+    required_by: str | None = None
+    """The name that asked for this op, or its own name if its rule changed. Some op of each name must be checked."""
+    source: SourceLine | None = None
+    grid: list[Cell] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operand:
+    """A tensor of a counterexample, as text."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    placement: str
+    value: str
+    pieces: list[str]
+    """What each rank holds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counterexample:
+    call: str
+    """Python over the inputs' names, such as `aten.cumsum.default(a, -1)`; several statements are joined by `; `."""
+    mesh: list[int]
+    inputs: list[Operand]
+    expected: str
+    actual: str
+    actual_pieces: list[str]
+    size: int
+    """Orders counterexamples, smallest first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    id: str
+    """Short and stable across pushes. Findings with one cause share it: it groups them, and a waiver names it."""
+    op: str
+    kind: Kind
+    rule: str
+    change: Novelty | None = None
+    blocking: bool = False
+    detail: str = ""
+    """What goes wrong, as a phrase: `wrong values in output 1`, or the error of a refusal."""
+    needs: Needs | None = None
+    """What the fault needs in order to show. Such a finding never blocks."""
+    excuse: Excuse | None = None
+    """Why the fault is not DTensor's own, or beyond a user's reach. Such a finding never blocks."""
+    rarity: int = 0
+    """How many unusual things its example takes. Users are likeliest to meet the lowest."""
+    condition: str | None = None
+    """When a missing rule holds, if not always."""
+    source: SourceLine | None = None
+    """For a new fault, the changed line that its case ran, if there is one. Otherwise the rule."""
+    example: Counterexample | None = None
+    repro: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collective:
+    kind: str
+    """`all-gather`, `all-reduce`, `reduce-scatter`, `all-to-all`, `broadcast`, `scatter` or `send`."""
+    elements: int
+    """How many the first rank puts in."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleChange:
+    """One concrete rule that a case shows to differ between the trees, though neither result is wrong."""
+
+    id: str = ""
+    """Shared by an op's changes of one kind. A waiver names it."""
+    op: str
+    rule: str
+    """The head's if gained, else the base's."""
+    change: RuleChangeKind
+    blocking: bool = False
+    positions: list[Position] = field(default_factory=list)
+    """Of the cases that changed. Empty if the op has no `dim`, or the rule no shard."""
+    in_some_calls: bool = False
+    """A lost or raising rule still holds for other calls, which `positions` does not tell apart."""
+    before: list[Collective] = field(default_factory=list)
+    after: list[Collective] = field(default_factory=list)
+    """The collectives of the smallest such case, at base and at head."""
+    error: str = ""
+    """What the tree that raises says: the head for `raises`, the base for a gained rule that it lacked."""

@@ -1,0 +1,234 @@
+"""What the validator's tasks take and reply."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from shardbot_validator.protocol.report.findings import (
+    Collective,
+    Counterexample,
+    Excuse,
+    Needs,
+    OpResult,
+    Position,
+    SourceLine,
+)
+from shardbot_validator.protocol.rules import Rule
+from shardbot_validator.protocol.scope import Device
+
+MAX_TRACED_ELEMENTS = 1 << 24
+
+Json = dict[str, Any]
+CaseStatus = Literal["correct", "communicates", "incorrect", "refuses", "crashes", "no result"]
+"""`no result` is shardbot's own failure, and says nothing about DTensor."""
+ErrorKind = Literal["raises", "no rule", "hangs", "guard", "no kernel", "ours"]
+"""`hangs`: only some ranks raise. `guard`: on a size that depends on data. `no kernel`: for the plain op."""
+Answer = Literal["mismatch", "right", "raises", "none"]
+"""What real ranks say to a repro."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cases:
+    """Cases of one subject, as data that any tree can run. They hold no code, so no tree runs what another wrote."""
+
+    subject: str
+    cases: list[Json] = field(default_factory=list)
+    """Each has an `id`, and may name a `program`."""
+    programs: dict[str, Json] = field(default_factory=dict)
+    """An op's calls, which many cases share."""
+    device: Device = "cpu"
+
+    def only(self, cases: Iterable[Json]) -> "Cases":
+        kept = list(cases)
+        names = dict.fromkeys(case["program"] for case in kept if "program" in case)
+        return replace(self, cases=kept, programs={name: self.programs[name] for name in names})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The first of a subject's cases. Any start of them is a fair sample."""
+
+    cases: Cases
+    is_whole: bool = True
+    why_empty: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedCalls:
+    calls: list[Json]
+    named: bool
+    """Whether the OpInfo's name selects this op."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseResult:
+    id: str
+    status: CaseStatus
+    inputs: list[str] = field(default_factory=list)
+    outputs: str = "?"
+    compared: bool = False
+    problem: str = ""
+    """What is incorrect, or the error's text."""
+    error: ErrorKind | None = None
+    fingerprint: str = ""
+    """Of a wrong result. Two trees that give the same one have the same fault."""
+    needs: Needs | None = None
+    excuse: Excuse | None = None
+    size: int = 0
+    rarity: int = 0
+    shows_a_rule: bool = True
+    """False where earlier calls or a later write take part in what it communicates."""
+    position: Position | None = None
+    collectives: list[Collective] = field(default_factory=list)
+    frame: SourceLine | None = None
+    """Where a guard failed."""
+    watched: list[int] = field(default_factory=list)
+    """Which of the watched lines it executed."""
+
+    @property
+    def rule(self) -> Rule:
+        return Rule.between(self.inputs, self.outputs)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether some input is sharded or partial."""
+        return any("(" in placement for placement in self.inputs)
+
+    @property
+    def is_special(self) -> bool:
+        """Whether its fault needs edge values or has an excuse, and so cannot block."""
+        return bool(self.needs or self.excuse)
+
+    @property
+    def is_right(self) -> bool:
+        return self.status in ("correct", "communicates")
+
+    @property
+    def lacks_a_rule(self) -> bool:
+        return self.status == "communicates" or self.error == "no rule"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked:
+    """Some cases of one subject, on one tree."""
+
+    results: list[CaseResult] = field(default_factory=list)
+    executed: list[str] = field(default_factory=list)
+    """`path:line` of each statement that ran."""
+    seconds: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symptom:
+    """What a repro looks at."""
+
+    problem: str
+    output: int = 0
+    is_one_of_several: bool = False
+    relative_tolerance: float = 0
+    absolute_tolerance: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Witness:
+    """An incorrect case, written up."""
+
+    case: Cases
+    symptom: Symptom
+    rule: str
+    detail: str
+    gist: str
+    """The part of `detail` that all cases with one cause share."""
+    is_on_a_warm_cache: bool
+    needs: Needs | None
+    excuse: Excuse | None
+    rarity: int
+    example: Counterexample
+    repro: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedFault:
+    """A call of a real run whose result was wrong."""
+
+    op: str
+    rule: str
+    detail: str
+    source: SourceLine | None
+    witness: Witness | None
+    """A small case that real ranks get wrong in the same way."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traced:
+    ops: list[OpResult] = field(default_factory=list)
+    faults: list[TracedFault] = field(default_factory=list)
+    """In the order of the run."""
+    not_compared: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each reason, the number of distinct calls of each op."""
+    failure: str | None = None
+
+    @property
+    def why_undecided(self) -> str | None:
+        if self.failure or any(row.cases for row in self.ops):
+            return self.failure or next((f"{row.op} gave {row.lost}" for row in self.ops if row.lost), None)
+        return f"no call was compared: {'; '.join(self.not_compared)}" if self.ops else "no op ran on a DTensor"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Definition:
+    """A function, class or table that DTensor's behaviour depends on."""
+
+    name: str
+    digest: str
+    path: str = ""
+    line: int = 0
+    entry: int = 0
+    """The line of a function's first statement."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleEntry:
+    kind: str | None
+    """The registry that holds the op's rule. None for an op that only appears in other tables."""
+    own: str
+    """A digest of the op's entries in the dispatcher's tables, with their functions."""
+    function: int | None
+    tables: list[str]
+    """The tables that name the op."""
+    uses: list[int]
+    """Indices into `Registry.definitions`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Library:
+    """What the file of `--load` adds to torch."""
+
+    ops: list[str] = field(default_factory=list)
+    """Those that it defines, or gives a rule."""
+    rules: dict[str, SourceLine] = field(default_factory=dict)
+    """Where each rule is that it registers or replaces."""
+    unused: dict[str, str] = field(default_factory=dict)
+    """Why DTensor never asks some of those."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Registry:
+    torch: str
+    overloads: list[str]
+    """Every overload that torch knows, with or without a rule."""
+    decomposed: list[str]
+    composite: list[str]
+    """Decomposed before DTensor sees them."""
+    views: list[str]
+    pointwise: list[str]
+    need_cuda: list[str]
+    definitions: list[Definition]
+    rules: dict[str, RuleEntry]
+    core: list[int]
+    """The definitions that any op may execute."""
+    executed_on_import: list[str]
+    """`path:line` of the statements that ran as DTensor was imported."""
+    modules: list[str]
+    """The files of torch that are loaded."""
+    library: Library = field(default_factory=Library)

@@ -1,0 +1,46 @@
+"""The subjects that are not ops. A line in `OPERATIONS` is all that registers one."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    cases: int
+    """The most that a subject's plan holds."""
+    step: int = 24
+    """The fewest that are worth running together."""
+    milliseconds: int = 10
+    """Roughly what one case costs on both trees. The budget counts this, and not the clock."""
+    real_ranks: bool = False
+    """Threads would share state that each process must have to itself, or would hide how gloo reads memory."""
+    needs_cuda: bool = False
+    recipe: str = ""
+    """`module:NAME` in `cases/subjects/`. An op has none."""
+
+
+OPERATIONS = {
+    "dtensor.redistribute": Workload(recipe="redistribution:REDISTRIBUTE", cases=1200, step=100, milliseconds=12),
+    "dtensor.distribute_tensor": Workload(
+        recipe="creation:DISTRIBUTE_TENSOR", cases=240, step=80, milliseconds=40, real_ranks=True
+    ),
+    "dtensor.from_local": Workload(recipe="creation:FROM_LOCAL", cases=120, step=60, milliseconds=40, real_ranks=True),
+    "dtensor.factories": Workload(recipe="creation:FACTORIES", cases=200, step=50),
+    "dtensor.checkpoint": Workload(recipe="checkpoints:CHECKPOINT", cases=200, step=50),
+    "dtensor.gradients": Workload(recipe="gradients:GRADIENTS", cases=720, step=60, milliseconds=16),
+    "dtensor.local_map": Workload(recipe="gradients:LOCAL_MAP", cases=96, milliseconds=20),
+    "dtensor.layouts": Workload(recipe="memory_layouts:LAYOUTS", cases=480, step=60, milliseconds=16),
+    "dtensor.compile": Workload(recipe="compiling:COMPILE", cases=36, step=1, milliseconds=2500, real_ranks=True),
+    "dtensor.parallel_styles": Workload(recipe="styles:STYLES", cases=240, step=40, milliseconds=40),
+    "dtensor.loss_parallel": Workload(
+        recipe="parallel_loss:LOSS_PARALLEL", cases=96, step=48, milliseconds=100, real_ranks=True
+    ),
+    "dtensor.register_sharding": Workload(recipe="own_rules:REGISTER_SHARDING", cases=96, step=48),
+    "dtensor.random": Workload(
+        recipe="randomness:RANDOM", cases=48, milliseconds=200, real_ranks=True, needs_cuda=True
+    ),
+}
+SELF_TEST = "dtensor.self_test"
+
+
+def is_op(subject: str) -> bool:
+    return not subject.startswith("dtensor.")

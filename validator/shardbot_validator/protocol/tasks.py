@@ -1,0 +1,235 @@
+"""What the bot may ask of a tree, and the type of each reply."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from shardbot_validator.protocol.results import (
+    Answer,
+    Cases,
+    Checked,
+    Json,
+    Plan,
+    RecordedCalls,
+    Registry,
+    Symptom,
+    Witness,
+)
+from shardbot_validator.protocol.scope import Device, Scope
+from shardbot_validator.protocol.strategies import FoundRules
+
+Reply = TypeVar("Reply")
+FailureKind = Literal["raised", "moved", "crashed", "out of CPU", "out of memory", "stalled"]
+"""`moved`: a private name of torch's is gone. `stalled`: over the limit on wall time, and within that on CPU."""
+
+_WALL_PER_CPU_SECOND = 5  # A busy machine must not look like a hang.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: int
+    handler: str
+    arguments: dict[str, Any]
+    in_a_fork: bool
+    cpu_seconds: int
+    memory_mib: int
+    crashed: tuple[str, ...] = ()
+    """The calls in which earlier attempts at this task died."""
+
+    @property
+    def wall_seconds(self) -> int:
+        return self.cpu_seconds * _WALL_PER_CPU_SECOND
+
+
+@dataclass(frozen=True)
+class TaskFailure:
+    kind: FailureKind
+    message: str
+    last_call: str = ""
+
+
+class Explained(Exception):
+    """An error whose message can stand in a report as it is."""
+
+    kind: ClassVar[FailureKind] = "raised"
+
+
+@dataclass(frozen=True)
+class Task(Generic[Reply]):
+    """Its fields are the keyword arguments of its handler. The bot validates the reply against `Reply`."""
+
+    handler: ClassVar[str]
+    """`module:function`, below `shardbot_validator`. A name, so that the bot never imports torch."""
+    in_server: ClassVar[bool] = False
+    """Runs in the server itself and not in a fork, so that later forks inherit what it loads."""
+
+
+@dataclass(frozen=True)
+class ImportTree(Task[None]):
+    handler = "server.importing:import_tree"
+    in_server = True
+    with_marks: bool
+
+
+@dataclass(frozen=True)
+class LoadHarness(Task[None]):
+    handler = "checks.harness:load"
+    in_server = True
+
+
+@dataclass(frozen=True)
+class ImportLibrary(Task[None]):
+    """`file` is where `module` must turn out to be. Source lines are given relative to `start`."""
+
+    handler = "library.importing:import_library"
+    in_server = True
+    module: str
+    folders: list[str]
+    file: str | None
+    start: str
+
+
+@dataclass(frozen=True)
+class RecordExamples(Task[dict[str, list[list[Json]]]]):
+    """For each of the library's ops, each call that its `examples()` makes, in several small forms."""
+
+    handler = "library.samples:record_examples"
+
+
+@dataclass(frozen=True)
+class PlanOwnCases(Task[Plan]):
+    handler = "library.planning:plan"
+    op: str
+    examples: list[list[Json]]
+    count: int
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class LoadPlanner(Task[None]):
+    handler = "cases.planning:prepare"
+    in_server = True
+
+
+@dataclass(frozen=True)
+class MayHaveGpu(Task[bool]):
+    handler = "server.importing:may_have_a_gpu"
+
+
+@dataclass(frozen=True)
+class NameGpu(Task[str | None]):
+    handler = "server.importing:gpu_name"
+
+
+@dataclass(frozen=True)
+class DescribeRegistry(Task[Registry]):
+    handler = "registry.describing:describe"
+
+
+@dataclass(frozen=True)
+class ProveBasics(Task[None]):
+    """Raises unless a backward op is recorded, and the rules of the commonest ops are found."""
+
+    handler = "checks.self_test:prove_basics"
+
+
+@dataclass(frozen=True)
+class PlanSelfTest(Task[Cases]):
+    """A case with a right rule, then one with a planted wrong rule."""
+
+    handler = "checks.self_test:plan"
+
+
+@dataclass(frozen=True)
+class LoadOpInfos(Task[dict[str, list[str]]]):
+    """Each OpInfo name, with the families of ops that it is written for."""
+
+    handler = "cases.ops.recording:load"
+    in_server = True
+
+
+@dataclass(frozen=True)
+class Record(Task[dict[str, dict[str, RecordedCalls]]]):
+    """For each OpInfo name, the calls of each op that it reaches."""
+
+    handler = "cases.ops.recording:record"
+    names: list[str]
+    scope: Scope
+    allow_composite: bool
+
+
+@dataclass(frozen=True)
+class TraceDecompositions(Task[dict[str, dict[str, list[str]]]]):
+    """For each op, given its family's calls, the ops that each step of its decomposition calls."""
+
+    handler = "cases.ops.decompositions:trace"
+    recorded: dict[str, list[Json]]
+
+
+@dataclass(frozen=True)
+class PlanCases(Task[dict[str, Plan]]):
+    """The first `counts[subject]` cases of each subject. `recorded` holds the calls of each op's family."""
+
+    handler = "cases.planning:plan"
+    counts: dict[str, int]
+    recorded: dict[str, list[Json]]
+    scope: Scope
+    device: Device
+
+
+@dataclass(frozen=True)
+class Mutate(Task[Cases]):
+    """New cases, each a step or two away from one of `near`."""
+
+    handler = "cases.planning:mutate"
+    near: Cases
+    count: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Check(Task[list[Checked]]):
+    handler = "checks.checking:check"
+    batch: list[Cases]
+    scope: Scope
+    watched: list[str]
+    speed_ups: bool
+
+
+@dataclass(frozen=True)
+class FindMissing(Task[dict[str, str]]):
+    """The rules that hold though DTensor lacks them, each with its condition or an empty text. Runs plain ops only."""
+
+    handler = "checks.missing.search:missing_rules"
+    plan: Cases
+    without_a_rule: list[str]
+    """The ids of the cases in which DTensor communicated, or said that it has no rule."""
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class WriteUp(Task[list[list[Witness]]]):
+    """For each case its smallest form and then itself, or nothing if it is not incorrect this time."""
+
+    handler = "checks.witnesses:write_up"
+    batch: list[tuple[Cases, int]]
+    """Single cases, each with the number of simpler ones to try."""
+    speed_ups: bool
+
+
+@dataclass(frozen=True)
+class Confirm(Task[list[Answer]]):
+    """Writes each case's repro in this tree, and runs it on real ranks."""
+
+    handler = "checks.confirmation:confirm"
+    faults: list[tuple[Cases, Symptom]]
+
+
+@dataclass(frozen=True)
+class FindRules(Task[FoundRules]):
+    """The general rules that a strategy could state. Runs plain ops only."""
+
+    handler = "checks.missing.search:general_rules"
+    plan: Cases
+    without_a_rule: list[str] | None
+    """As for `FindMissing`. None to find every rule, whatever DTensor has."""
+    scope: Scope

@@ -1,0 +1,38 @@
+"""Describes a tree's live registry: which ops have rules, and every definition that each rule depends on."""
+
+import sys
+
+import torch
+from torch.distributed import tensor as dtensor
+
+from shardbot_validator.checks import harness
+from shardbot_validator.internals import ops
+from shardbot_validator.internals.dtensor import rule_kinds, singletons
+from shardbot_validator.library import importing
+from shardbot_validator.protocol.results import Registry
+from shardbot_validator.registry.dependencies import Graph
+from shardbot_validator.server.importing import executed_on_import
+from shardbot_validator.server.marks import repository_path
+
+
+def describe() -> Registry:
+    kinds = rule_kinds()
+    names = {str(op): kind for op, kind in kinds.items()}
+    api = [dtensor.DTensor, dtensor.distribute_tensor, dtensor.Partial, dtensor.Replicate, dtensor.Shard]
+    graph = Graph(singletons(), api, harness.produced)
+    files = (getattr(module, "__file__", None) for name, module in sys.modules.items() if name.startswith("torch"))
+    return Registry(
+        torch=torch.__version__,
+        overloads=sorted({*ops.all_overloads(), *names, *importing.loaded.ops}),
+        library=importing.loaded,
+        decomposed=sorted(str(op) for op in ops.decompositions() if isinstance(op, ops.OpOverload)),
+        composite=ops.composite_overloads(),
+        views=sorted(str(op) for op in kinds if op.is_view),
+        pointwise=sorted(str(op) for op in kinds if torch.Tag.pointwise in op.tags),
+        need_cuda=sorted(str(op) for op in kinds if not ops.runs_on(op, "cpu")),
+        rules={op: graph.rule(op, names.get(op)) for op in sorted(graph.ops)},
+        core=graph.core,
+        definitions=graph.definitions,
+        executed_on_import=executed_on_import,
+        modules=sorted(repository_path(file) for file in files if file and "/torch/" in file),
+    )

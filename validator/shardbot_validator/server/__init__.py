@@ -1,0 +1,1 @@
+"""The process that holds one tree: it imports torch once, and runs each task in a fork."""

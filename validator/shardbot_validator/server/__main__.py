@@ -1,0 +1,3 @@
+from shardbot_validator.server.forking import serve
+
+serve()
