@@ -14,8 +14,8 @@ from shardbot.review.planning.budget import Target
 from shardbot.review.running.trees import one_tree
 from shardbot.review.targets.index import kinds
 from shardbot.runner.host import Host
-from shardbot.trees.changes import DTENSOR
 from shardbot.trees.overlay import Build
+from shardbot_validator.protocol.checked_code import DISTRIBUTED_CODE, DTENSOR
 from shardbot_validator.protocol.subjects import is_op
 
 BEYOND_OPS = ("_api.py", "_redistribute.py", "placement_types.py", "parallel/style.py", "parallel/loss.py")
@@ -25,7 +25,7 @@ OTHERS_OF_A_KIND = 2
 def executed_lines(host: Host, most: int | None) -> tuple[set[str], set[str]]:
     """By cases, and on import."""
     options = Options(device="cpu")
-    with one_tree(None, options, host, with_marks=True) as trees:
+    with one_tree(None, options, host, marked=DISTRIBUTED_CODE) as trees:
         engine, registry = Engine(trees, options, host), trees.head.registry
         targets = {name: Target(subject=engine.subjects[name]) for name in engine.subjects.everything(trees.samples[0])}
         steps = {name: target.every_step for name, target in targets.items()}
@@ -36,13 +36,13 @@ def executed_lines(host: Host, most: int | None) -> tuple[set[str], set[str]]:
         for group in in_groups([targets[name] for name in sorted(targets) if steps[name]]):
             checker.run({target: steps[target.subject.name] for target in group})
             checker.hand_over(group)
-    return checker.executed_at_head, set(registry.executed_on_import)
+    return checker.executed_at_head.lines, set(registry.executed_on_import)
 
 
 def report(title: str, paths: list[str], build: Build, by_cases: set[str], on_import: set[str]) -> None:
     ran, imported, left = Counter(), Counter(), Counter()
     for path in paths:
-        for line, (function, statement) in read_source(build.dtensor[path]).by_line.items():
+        for line, (function, statement) in read_source(build.checked_code[path]).by_line.items():
             if not statement.text.startswith("raise"):
                 counter = ran if f"{path}:{line}" in by_cases else imported if f"{path}:{line}" in on_import else left
                 counter[f"{path.removeprefix(DTENSOR)}: {function.name}"] += 1
@@ -59,7 +59,7 @@ def main() -> None:
     given = parser.parse_args()
     build = Build.of(given.python)
     executed = executed_lines(Host(python=given.python), given.cases)
-    rules = [path for path in build.dtensor if "/_ops/" in path and not path.endswith("strategy_validation.py")]
+    rules = [path for path in build.checked_code if "/_ops/" in path and not path.endswith("strategy_validation.py")]
     report("`_ops/`", rules, build, *executed)
     report("The API, redistribution and parallel styles", [DTENSOR + path for path in BEYOND_OPS], build, *executed)
 

@@ -19,8 +19,9 @@ from shardbot.review.diff import Diff
 from shardbot.review.running.trees import Trees, one_tree
 from shardbot.runner.host import Host
 from shardbot.runner.validator import DoesNotImport, Slots, start_validator
-from shardbot.trees.changes import DTENSOR, Change
+from shardbot.trees.changes import Change
 from shardbot.trees.overlay import Build, lay_out
+from shardbot_validator.protocol.checked_code import DTENSOR
 from shardbot_validator.protocol.results import CaseResult
 
 OTHER_COMPARISON = {
@@ -74,7 +75,7 @@ def deciding_code(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def all_mutants(build: Build) -> Iterator[Mutant]:
-    for path, source in build.dtensor.items():
+    for path, source in build.checked_code.items():
         if path.startswith(f"{DTENSOR}_ops/") and not path.endswith("strategy_validation.py"):
             module = ast.parse(source)
             imported = " ".join(ast.unparse(node) for node in module.body if isinstance(node, ast.ImportFrom))
@@ -114,13 +115,15 @@ def main() -> None:
         Slots(host.jobs),
         0,
     )
-    with one_tree(None, options, host, with_marks=True) as released:
+    with one_tree(None, options, host, marked=(DTENSOR,)) as released:
         for mutant in mutants:
-            files = build.dtensor | {mutant.path: mutant.applied_to(build.dtensor[mutant.path])}
-            change = Change(base_commit="", head_commit=None, base=build.dtensor, head=files, changed=(mutant.path,))
+            files = build.checked_code | {mutant.path: mutant.applied_to(build.checked_code[mutant.path])}
+            change = Change(
+                base_commit="", head_commit=None, base=build.checked_code, head=files, changed=(mutant.path,)
+            )
             with (
                 lay_out(build, files) as mutated,
-                start_validator("the head", mutated, options, host, slots, with_marks=True) as head,
+                start_validator("the head", mutated, options, host, slots, marked=(DTENSOR,)) as head,
             ):
                 try:
                     trees = replace(released, base=released.head, head=head, change=change)

@@ -6,8 +6,9 @@ import zipfile
 import pytest
 
 from shardbot.errors import UsageError
-from shardbot.trees.changes import DTENSOR, Change, read_change
+from shardbot.trees.changes import Change, read_change
 from shardbot.trees.git import merge_base
+from shardbot_validator.protocol.checked_code import DTENSOR
 from tests.standin.state import State
 
 

@@ -13,7 +13,8 @@ from shardbot.review.on_build import describe, diff_on_build
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.sandbox import Sandbox
-from shardbot.trees.changes import DTENSOR, Change, read_change
+from shardbot.trees.changes import Change, read_change
+from shardbot_validator.protocol.checked_code import DTENSOR
 from tests.adopt.rehearsal import RULES, WRONG_RULE
 from tests.builds.index import Index
 from tests.checkout import TORCH

@@ -5,8 +5,8 @@ import pytest
 
 from shardbot.errors import UsageError
 from shardbot.reports.as_json import dump_report, load_report
-from shardbot.reports.verdict import decide, merge_parts
-from shardbot_validator.protocol.report import Effort, Report, Run
+from shardbot.reports.verdict import decide, for_its_own_ops, merge_parts
+from shardbot_validator.protocol.report import Report, Run, Uncovered
 from shardbot_validator.protocol.report.findings import Cell, Finding, OpResult, SourceLine
 
 OP = "aten.sum.default"
@@ -56,12 +56,23 @@ def test_a_block_keeps_the_failure_of_the_self_test_for_when_it_is_waived():
     assert (blocked.verdict, decide(replace(blocked, findings=[])).verdict) == ("fail", "undecided")
 
 
-def test_a_change_of_which_no_case_executed_any_is_no_pass_unless_another_part_did():
-    first, second = SourceLine("a.py", 1), SourceLine("a.py", 2)
-    none, some = (
-        decide(report(effort=Effort(changed_lines=2), unreached_lines=own)) for own in ([first, second], [first])
+def test_each_edited_function_must_be_covered_by_some_part():
+    first, second = (Uncovered(name=name, source=SourceLine("a.py", at), why="not run") for at, name in enumerate("fg"))
+    neither, only_g, only_f = (decide(report(uncovered_code=own)) for own in ([first, second], [first], [second]))
+    assert (neither.undecided_because, neither.undecided_kind) == (
+        "no case checks the change to f and 1 more",
+        "not covered",
     )
-    assert (none.verdict, some.verdict, merge_parts([none, some]).verdict) == ("undecided", "pass", "pass")
+    assert merge_parts([neither, only_g]).verdict == "undecided"
+    assert merge_parts([only_f, only_g]).verdict == for_its_own_ops(neither).verdict == "pass"
+
+
+def test_a_waived_block_on_a_change_that_is_not_covered_is_no_pass():
+    blocking = Finding(id="a", op=OP, kind="incorrect", rule="S(0) -> R", blocking=True)
+    blocked = decide(
+        report(findings=[blocking], uncovered_code=[Uncovered(name="f", source=SourceLine("a.py", 1), why="not run")])
+    )
+    assert (blocked.verdict, decide(replace(blocked, findings=[])).verdict) == ("fail", "undecided")
 
 
 def test_a_report_reads_back_whole_and_a_malformed_one_names_its_field():

@@ -1,7 +1,8 @@
 """A small file of DTensor's, and changes to it."""
 
 from shardbot.review.change.edits import Edits
-from shardbot.trees.changes import DTENSOR, Change
+from shardbot.trees.changes import Change
+from shardbot_validator.protocol.checked_code import DTENSOR
 
 PATH, OTHER = f"{DTENSOR}_api.py", f"{DTENSOR}_utils.py"
 SOURCE = '''\

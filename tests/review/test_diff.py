@@ -3,6 +3,7 @@ import pytest
 from tests.checkout import TORCH, Checkout
 from tests.command import MATH_OPS, RIGHT_AMIN, WRONG_AMIN, run_repro, shardbot
 
+DECOMPOSITIONS = "torch/_decomp/decompositions.py"
 SOFTMAX_AS_LINEAR = """
 
 @register_single_dim_strategy([aten._softmax.default], schema_info=RuntimeSchemaInfo(1))
@@ -77,8 +78,39 @@ def test_code_that_no_case_executes_is_named_and_is_no_pass_even_with_named_ops(
     source = (checkout.root / MATH_OPS).read_text()
     checkout.write(MATH_OPS, f"{source}\n\ndef unused():\n    return 1\n")
     ran = diff(checkout, "--op", "aten.abs_.default")
-    assert (ran.status, ran.report["undecided_because"]) == (3, "no case runs the code that this change edits")
+    assert (ran.status, ran.report["undecided_because"]) == (3, "no case checks the change to unused")
     assert ran.report["unreached_lines"] == [{"path": MATH_OPS, "line": source.count("\n") + 4}]
+
+
+def test_rewording_the_error_of_a_rule_affects_no_op(checkout):
+    source = (checkout.root / MATH_OPS).read_text()
+    checkout.write(MATH_OPS, source.replace('raise AssertionError(f"Expected', 'raise AssertionError(f"Wanted'))
+    assert checkout.git("status", "--short")
+    ran = diff(checkout)
+    assert (ran.status, ran.report["ops"], ran.report["effort"]["changed_lines"]) == (0, [], 0)
+
+
+def with_a_statement_in(checkout, decomposition):
+    checkout.write(DECOMPOSITIONS, source := (TORCH.parent / DECOMPOSITIONS).read_text())
+    checkout.commit()
+    body = source.index(":\n    ", source.index(f"\ndef {decomposition}(")) + 2
+    checkout.write(DECOMPOSITIONS, f"{source[:body]}    assert len([]) == 0\n{source[body:]}")
+
+
+def test_an_edited_decomposition_runs_its_own_op(checkout):
+    with_a_statement_in(checkout, "soft_margin_loss")
+    ran = diff(checkout, "--budget", "2", "--incorrect-only")
+    assert (ran.status, ran.report["concerns_dtensor"], ran.report["unreached_lines"]) == (0, True, [])
+    assert ran.ops["aten.soft_margin_loss.default"]["why"] == "its decomposition changed"
+
+
+def test_a_decomposition_that_dtensor_does_not_use_is_no_change_and_other_code_is_named(checkout):
+    with_a_statement_in(checkout, "embedding_dense_backward")
+    checkout.write("torch/new_module.py", "x = 1\n")
+    ran = diff(checkout, "--budget", "2")
+    assert (ran.status, ran.report["concerns_dtensor"]) == (0, False)
+    assert ran.report["unchecked_files"] == ["torch/new_module.py"]
+    assert "No DTensor changes" in ran.stdout
 
 
 @pytest.mark.slow

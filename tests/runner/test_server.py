@@ -44,3 +44,14 @@ from shardbot_validator.server.crashes import may_try
 result = [call if call != "b" else os.abort() for call in "abc" if may_try(call)]
 """
     assert run(source) == ["a", "c"]
+
+
+def test_a_task_that_stalls_is_tried_once_more(run, tmp_path):
+    source = f"""
+import pathlib, time
+if not (first := pathlib.Path({str(tmp_path / "first")!r})).exists():
+    first.touch()
+    time.sleep(1000)
+result = ["second"]
+"""
+    assert run(source, cpu_seconds=1) == ["second"]

@@ -22,7 +22,7 @@ from shardbot.cli import main
 from shardbot.errors import Cancelled, UsageError
 from shardbot.reports.verdict import decide
 from shardbot.review import diff
-from shardbot.trees.changes import DTENSOR
+from shardbot_validator.protocol.checked_code import DTENSOR
 from shardbot_validator.protocol.report import Report, Run
 from shardbot_validator.protocol.report.findings import Counts, Finding, OpResult, RuleChange, SourceLine
 from tests.service.pulls import RULES

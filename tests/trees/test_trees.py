@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 
 from shardbot.errors import UsageError
-from shardbot.trees.changes import DTENSOR, Change, read_change
+from shardbot.trees.changes import Change, read_change
 from shardbot.trees.overlay import Build, lay_out, move_onto_build
+from shardbot_validator.protocol.checked_code import DTENSOR
 from tests.checkout import Checkout
 from tests.command import MATH_OPS, RIGHT_AMIN, WRONG_AMIN
 
@@ -71,6 +72,6 @@ def test_editing_the_dtensor_of_a_development_build_keeps_its_recordings(tmp_pat
         for path, text in {"torch/distributed/tensor/_api.py": dtensor, "torch/functional.py": other}.items():
             (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / path).write_text(text)
-        return Build("python", tmp_path / "torch", ()).key
+        return Build("python", (tmp_path / "torch",), ()).key
 
     assert key_with("a = 1", "b = 1") == key_with("a = 2  # Edited.", "b = 1") != key_with("a = 1", "b = 2")

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from shardbot.gate.commands import Validate
 from shardbot.gate.commits import Commits
 from shardbot.gate.waivers import Fault, blockers
-from shardbot.reports.verdict import decide
-from shardbot_validator.protocol.report import Effort, Report
+from shardbot.reports.verdict import for_its_own_ops
+from shardbot_validator.protocol.report import Report, Verdict
 
 STILL_RUNNING = "The review has not ended yet"
 
@@ -37,9 +37,8 @@ class Result:
 
 def incomplete(report: Report, because: str) -> Report:
     """What blocks still does. The reason stays with it, so that waiving those faults does not make it a pass."""
-    if report.verdict != "fail":
-        return replace(report, verdict="undecided", undecided_because=because)
-    return replace(report, undecided_because=because)
+    verdict: Verdict = "fail" if report.verdict == "fail" else "undecided"
+    return replace(report, verdict=verdict, undecided_because=because, undecided_kind=None)
 
 
 def timed_out(commits: Commits, seconds: float) -> Report:
@@ -99,7 +98,7 @@ def combine(results: Sequence[Result], rechecks: Collection[Validate]) -> Result
             checked_later = set()
         elif result.report:
             report = _with_blockers_of(result.report, report, except_in=checked_later if result.command.is_full else ())
-    if gap := report.undecided_because or _gap(chosen, results, rechecks):
+    if not report.undecided_because and (gap := _gap(chosen, results, rechecks)):
         report = incomplete(report, gap)
     return replace(chosen, report=report)
 
@@ -120,6 +119,4 @@ def _checked_its_ops(result: Result) -> bool:
     """Unlike a full review, a recheck need not execute the changes: the fix may have taken them out of its ops."""
     if result.is_complete or result.running or result.report is None:
         return result.is_complete
-    by_rows = replace(result.report, undecided_because=None)
-    no_other_reason = decide(by_rows).undecided_because == result.report.undecided_because
-    return no_other_reason and decide(replace(by_rows, effort=Effort())).verdict == "pass"
+    return for_its_own_ops(result.report).verdict == "pass"

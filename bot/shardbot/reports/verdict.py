@@ -1,9 +1,9 @@
 """The verdict, as a function of what was found."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from shardbot_validator.protocol.report import Effort, Report
+from shardbot_validator.protocol.report import Effort, Report, UndecidedKind
 from shardbot_validator.protocol.report.findings import OpResult
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
@@ -28,40 +28,60 @@ def _lost(report: Report) -> str:
     return f"planned cases of {lost[0].op}{others} gave no result: {lost[0].lost}" if lost else ""
 
 
-def _never_executed(report: Report) -> str:
-    is_unreached = 0 < report.effort.changed_lines <= len(report.unreached_lines)
-    return "no case runs the code that this change edits" if is_unreached else ""
+def _not_covered(report: Report) -> str:
+    names = [own.name for own in report.uncovered_code]
+    others = f" and {len(names) - 1} more" if names[1:] else ""
+    return f"no case checks the change to {names[0]}{others}" if names else ""
 
 
-def _gaps(report: Report) -> str:
-    """Why the rows do not amount to a pass."""
-    return _unchecked(report) or _lost(report) or _never_executed(report)
+_GAPS: dict[UndecidedKind, Callable[[Report], str]] = {
+    "not checked": _unchecked,
+    "lost": _lost,
+    "not covered": _not_covered,
+}
+
+
+def failure_of(report: Report) -> str | None:
+    """Why the run itself cannot be trusted, as against a gap that its rows show."""
+    return None if report.undecided_kind in _GAPS else report.undecided_because
+
+
+def _fails(report: Report, *, xfails_block: bool) -> bool:
+    if report.run.command != "diff":
+        return any(finding.kind == "incorrect" for finding in report.findings)
+    flips = xfails_block and any(flip.change == "new" for flip in report.xfails)
+    return flips or any(own.blocking for own in report.findings) or any(own.blocking for own in report.rule_changes)
 
 
 def decide(report: Report, *, xfails_block: bool = False) -> Report:
-    """The report with its verdict set from its findings, what it left unchecked and `undecided_because`."""
-    if report.run.command != "diff":
-        fails = any(finding.kind == "incorrect" for finding in report.findings)
-    else:
-        fails = any(finding.blocking for finding in report.findings)
-        fails |= any(change.blocking for change in report.rule_changes)
-        fails |= xfails_block and any(flip.change == "new" for flip in report.xfails)
-    if fails:
-        # A waiver may yet lift the block, and then a failed self-test must still count.
-        because = None if report.undecided_because == _gaps(report) else report.undecided_because
-        return replace(report, verdict="fail", undecided_because=because)
-    because = report.undecided_because or _gaps(report)
-    return replace(report, verdict="undecided" if because else "pass", undecided_because=because or None)
+    """The report with its verdict set from its findings, its own failure and what it left unchecked."""
+    if not failure_of(report):  # A failure stays beside a block too, which a waiver may yet lift.
+        report = replace(report, undecided_because=None, undecided_kind=None)
+    if _fails(report, xfails_block=xfails_block):
+        return replace(report, verdict="fail")
+    for kind, gap in _GAPS.items():
+        if not report.undecided_because and (because := gap(report)):
+            report = replace(report, undecided_because=because, undecided_kind=kind)
+    return replace(report, verdict="undecided" if report.undecided_because else "pass")
+
+
+def for_its_own_ops(report: Report, *, xfails_block: bool = False) -> Report:
+    """Decided as an answer about the ops that it ran, which need not cover the change."""
+    return decide(replace(report, uncovered_code=[]), xfails_block=xfails_block)
 
 
 def merge_parts(parts: Sequence[Report], *, xfails_block: bool = False) -> Report:
     """One report from those of all the parts of a run (see `Options.part`), in order."""
     first = parts[0]
     # An op that one part could not check may have an overload in another part.
-    failures = (part.undecided_because for part in parts if part.undecided_because != _gaps(part))
+    failed = next(filter(failure_of, parts), first)
+    uncovered = set.intersection(*({own.source for own in part.uncovered_code} for part in parts))
     merged = replace(
         first,
-        undecided_because=next(filter(None, failures), None),
+        undecided_because=failed.undecided_because,
+        undecided_kind=failed.undecided_kind,
+        concerns_dtensor=any(part.concerns_dtensor for part in parts),
+        uncovered_code=[own for own in first.uncovered_code if own.source in uncovered],
         run=replace(
             first.run,
             seconds=max(part.run.seconds for part in parts),

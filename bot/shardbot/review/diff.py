@@ -21,9 +21,10 @@ from shardbot.review.targets.choosing import Chooser
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.server import TaskFailed
-from shardbot.trees.changes import Change
+from shardbot.trees.changes import Change, touches_dtensor
 from shardbot.trees.overlay import Build, Tree
 from shardbot.xfails import compare_xfails
+from shardbot_validator.protocol.checked_code import DECOMPOSITIONS
 from shardbot_validator.protocol.report import Report, Run
 from shardbot_validator.protocol.subjects import is_op
 from shardbot_validator.protocol.tasks import Check
@@ -108,20 +109,49 @@ class Diff:
         if self._trees.change is None:
             draft.run = replace(draft.run, base=self._base.registry.torch, head=self._head.registry.torch)
         self._engine.begin(draft)
-        targets, coverage, affected = self.targets(), self._chooser.coverage, self._chooser.affected
+        targets = self.targets()
         checker = self.checker(targets, trusts_the_base=not draft.undecided_because)
         for group in in_groups(targets) if self._runs_whole_plans else [targets]:
             if not self._has_stopped:
                 self._check(draft, checker, group)
-        draft.effort = replace(
-            draft.effort, changed_lines=len(coverage.lines), subjects_left=len(targets) - len(draft.ops)
-        )
+        draft.effort = replace(draft.effort, subjects_left=len(targets) - len(draft.ops))
         self._engine.end(draft, checker)
-        is_checked = any(op.not_checked is None and (op.op in affected.ops or affected.core) for op in draft.ops)
-        unreached = coverage.unreached(
-            checker.executed_at_head, checker.executed_at_base, checked_an_affected_op=is_checked
+        report = self._with_coverage(draft.report(), checker)
+        return self._with_xfails(report, targets) if report.concerns_dtensor else report
+
+    def _with_coverage(self, report: Report, checker: Checker) -> Report:
+        refused = {
+            op.op
+            for op in report.ops
+            if op.grid and {(c.status, c.base_status) for c in op.grid} == {("refuses", "refuses")}
+        }
+        checked = {op.op for op in report.ops if op.not_checked is None}
+        gaps = checker.coverage.gaps(
+            checker.executed_at_head, checker.executed_at_base, checked=checked, refused=refused
         )
-        return self._with_xfails(replace(draft.report(), unreached_lines=unreached), targets)
+        has_news = bool(gaps.changed_lines or checked or report.undecided_because or any(op.lost for op in report.ops))
+        return replace(
+            report,
+            concerns_dtensor=has_news or _concerns_dtensor_anyway(self._trees.change, self._options),
+            effort=replace(report.effort, changed_lines=len(gaps.changed_lines)),
+            unreached_lines=gaps.unreached_lines,
+            uncovered_code=gaps.uncovered,
+        )
+
+
+def _concerns_dtensor_anyway(change: Change | None, options: Options) -> bool:
+    """Of all that wakes the bot, only a decomposition may turn out to be none of its business."""
+    if change is None or options.ops or options.all_registered:
+        return True
+    return touches_dtensor(path for path in change.changed if not path.startswith(DECOMPOSITIONS))
+
+
+def _with_unchecked_files(report: Report, change: Change | None) -> Report:
+    return (
+        replace(report, uncovered_files=change.uncovered, unchecked_files=change.outside_the_checked_code)
+        if change
+        else report
+    )
 
 
 def _with_xfails(
@@ -143,14 +173,12 @@ def _diff(opening: AbstractContextManager[Trees], change: Change | None, options
         with opening as trees:
             report = Diff(trees, options, host).report(draft)
     except TaskFailed as failure:
-        report = replace(
-            draft.report(), undecided_because=str(failure), xfails_not_checked="no rule could be checked either"
-        )
+        report = replace(draft.ended_by(failure), xfails_not_checked="no rule could be checked either")
     Cache(host.cache).trim()
-    return draft.decided(replace(report, uncovered_files=change.uncovered if change else []))
+    return draft.decided(_with_unchecked_files(report, change))
 
 
-def _leaves_torch_as_it_is(change: Change, options: Options) -> bool:
+def _leaves_the_checked_code(change: Change, options: Options) -> bool:
     return not (options.ops or options.all_registered) and Edits(change).only_comments
 
 
@@ -158,14 +186,16 @@ def _diff_of_tests_alone(change: Change, options: Options, host: Host) -> Report
     """Imports torch only if a test file has changed too."""
     draft, build = _draft(change, options), Build.of(host.python)
     draft.run = replace(draft.run, torch=build.version)
-    with laid_out(change, build) as trees:
-        report = _with_xfails(draft.report(), trees, {}, None, options, host)
-    return draft.decided(replace(report, uncovered_files=change.uncovered))
+    report = replace(draft.report(), concerns_dtensor=_concerns_dtensor_anyway(change, options))
+    if report.concerns_dtensor:
+        with laid_out(change, build) as trees:
+            report = _with_xfails(report, trees, {}, None, options, host)
+    return draft.decided(_with_unchecked_files(report, change))
 
 
 def diff_change(change: Change, options: Options, host: Host) -> Report:
     """Raises UsageError and Cancelled. A tree that does not import gives an undecided report."""
-    if _leaves_torch_as_it_is(change, options):
+    if _leaves_the_checked_code(change, options):
         return _diff_of_tests_alone(change, options, host)
     return _diff(two_commits(change, options, host), change, options, host)
 
@@ -177,7 +207,7 @@ def diff_builds(base_python: str, head_python: str, options: Options, host: Host
 
 def plan_of_change(change: Change, options: Options, host: Host) -> list[tuple[Target, int]]:
     """Raises TaskFailed."""
-    if _leaves_torch_as_it_is(change, options):
+    if _leaves_the_checked_code(change, options):
         return []
     with two_commits(change, options, host) as trees:
         return Diff(trees, options, host).planned()

@@ -48,8 +48,9 @@ class Engine:
         """Says in the draft what it runs on, and whether the self-test holds there."""
         head = self.trees.head
         draft.run = replace(draft.run, torch=head.registry.torch, device=head.gpu or "cpu")
-        draft.undecided_because = self_test(self.trees)
-        if not draft.undecided_because and (slow := [tree.name for tree in self.trees.each if not tree.speed_ups]):
+        if problem := self_test(self.trees):
+            draft.undecided_because, draft.undecided_kind = problem, "needs updating"
+        elif slow := [tree.name for tree in self.trees.each if not tree.speed_ups]:
             draft.notes.append(f"shardbot's speed-ups do not fit {' or '.join(slow)}, so it ran without them.")
 
     def conclude(self, draft: Draft, checker: Checker, targets: list[Target], new: Faults) -> None:

@@ -12,6 +12,7 @@ from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.server import parse
 from shardbot.trees.overlay import Build
+from shardbot_validator.protocol.checked_code import DISTRIBUTED_CODE
 from shardbot_validator.protocol.results import Cases, Checked, Plan
 from shardbot_validator.protocol.subjects import is_op
 from shardbot_validator.protocol.tasks import PlanCases
@@ -24,7 +25,8 @@ def _steps(engine: Engine) -> list[Cases]:
     everything = engine.subjects.everything(engine.trees.samples[0])
     ops = kinds(filter(is_op, everything), engine.trees.head.registry)
     names = [*ops, *sorted(name for name in everything if not is_op(name))]
-    workloads = {name: load for name in names if not (load := engine.subjects[name].workload).needs_cuda}
+    workloads = {name: engine.subjects[name].workload for name in names}
+    workloads = {name: load for name, load in workloads.items() if not (load.needs_cuda or load.area)}
     counts = {name: load.step if is_op(name) else load.cases for name, load in workloads.items()}
     return [
         plan.cases.only(plan.cases.cases[start : start + workloads[name].step])
@@ -37,12 +39,13 @@ def _steps(engine: Engine) -> list[Cases]:
 def _learn(build: Build, host: Host) -> tuple[Index, bool]:
     """The index, and whether it is whole enough to keep."""
     options = Options(device="cpu")
-    with one_tree(None, options, host, with_marks=True) as trees:
+    with one_tree(None, options, host, marked=DISTRIBUTED_CODE) as trees:
         steps = _steps(Engine(trees, options, host))
         results = check_all(trees.head, steps, options.scope, [], host, "Learning what each subject executes")
     key_at = {
         f"{path}:{line}": statement.key
-        for path, content in build.dtensor.items()
+        for path, content in build.checked_code.items()
+        if path.startswith(DISTRIBUTED_CODE)
         for line, (_, statement) in read_source(content).by_line.items()
     }
     bits = {key: 1 << position for position, key in enumerate(dict.fromkeys(key_at.values()))}

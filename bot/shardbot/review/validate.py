@@ -53,7 +53,7 @@ def validate_ops(change: Change | None, options: Options, host: Host, *, budget:
         with one_tree(change, options, host) as trees:
             report = _validate(trees, draft, options, host, budget)
     except TaskFailed as failure:
-        report = replace(draft.report(), undecided_because=str(failure))
+        report = draft.ended_by(failure)
     Cache(host.cache).trim()
     return draft.decided(report)
 

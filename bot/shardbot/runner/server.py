@@ -15,13 +15,14 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
-from typing import IO, Any, TypeVar, get_args
+from typing import IO, Any, ClassVar, TypeVar, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 from shardbot.errors import Cancelled
 from shardbot.runner.host import Host
 from shardbot.trees.overlay import VALIDATOR, Tree
+from shardbot_validator.protocol.report import UndecidedKind
 from shardbot_validator.protocol.tasks import FailureKind, Request, Task, TaskFailure
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ T = TypeVar("T")
 MAX_CRASHES = 6
 MAX_REPLY_BYTES = 64 << 20
 MAX_ERROR_CHARACTERS = 1000
+_SLOWEST_MACHINE = 4
+"""The server holds a task to its limits, which leave out waiting for a core. This is for a server that is stuck."""
 _ENV = {
     "PYTHONDONTWRITEBYTECODE": "1",  # The tree's folders are links into the installed torch.
     "PYTHONHASHSEED": "0",
@@ -44,6 +47,8 @@ _ENV = {
 
 class TaskFailed(Exception):
     """A task raised, crashed or went over a limit. The message comes from the tree's code: it is only text."""
+
+    undecided_kind: ClassVar[UndecidedKind | None] = None
 
     def __init__(self, reason: str, kind: FailureKind = "raised", last_call: str = "") -> None:
         super().__init__(reason[:MAX_ERROR_CHARACTERS])
@@ -87,7 +92,7 @@ class Server:
         threading.Thread(target=self._read_printed, args=(process.stderr,), daemon=True).start()
 
     def run(self, task: Task[T], *, cpu_seconds: int = 120, memory_mib: int = 4096) -> T:
-        """A task that dies in a call is repeated without that call."""
+        """A task that dies in a call is repeated without that call, and one that stalls gets a second try."""
         request = Request(
             id=0,
             handler=f"{VALIDATOR.name}.{task.handler}",
@@ -96,21 +101,25 @@ class Server:
             cpu_seconds=cpu_seconds,
             memory_mib=memory_mib,
         )
+        has_stalled = False
         while True:
             try:
                 return parse(reply_type(task), self._result_of(replace(request, id=next(self._ids))))
             except TaskFailed as failure:
                 log.info("%s failed at %r: %r", task.handler, failure.last_call, str(failure))
-                if failure.kind != "crashed" or not failure.last_call or len(request.crashed) == MAX_CRASHES:
+                if failure.kind == "stalled" and not (has_stalled or self._ended.is_set()):
+                    has_stalled = True
+                elif failure.kind == "crashed" and failure.last_call and len(request.crashed) < MAX_CRASHES:
+                    request = replace(request, crashed=(*request.crashed, failure.last_call))
+                else:
                     raise
-                request = replace(request, crashed=(*request.crashed, failure.last_call))
 
     def _result_of(self, request: Request) -> object:
         reply = self._waiting[request.id] = Future()
         line = base64.b64encode(pickle.dumps(request)) + b"\n"
         # A stuck server stops reading, and a blocked write could not be cancelled.
         threading.Thread(target=self._write, args=(line,), daemon=True).start()
-        deadline = time.monotonic() + request.wall_seconds + 30
+        deadline = time.monotonic() + request.wall_seconds * _SLOWEST_MACHINE + 30
         while not wait([reply], timeout=0.1).done:
             if self._cancelled.is_set():
                 raise Cancelled
@@ -159,10 +168,12 @@ class Server:
 def start_server(tree: Tree, host: Host, *, gpu: bool = False) -> Iterator[Server]:
     """The GPU is hidden unless asked for: once torch has seen one, a fork can use neither CUDA nor autograd."""
     build = tree.build
-    command = [build.python, "-P", "-m", "shardbot_validator.server"]
+    command = [build.python, "-P", "-m", "shardbot_validator.server", str(tree.root), str(build.torch)]
     env = _ENV | {"PYTHONPATH": os.pathsep.join(filter(None, [str(tree.root), os.environ.get("PYTHONPATH")]))}
     env |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
-    with host.launcher(command, env=env, readable=[tree.root, VALIDATOR, build.torch, *build.folders]) as process:
+    with host.launcher(
+        command, env=env, readable=[tree.root, VALIDATOR, *build.torch_folders, *build.folders]
+    ) as process:
         engine = Server(process, tree, host)
         try:
             yield engine

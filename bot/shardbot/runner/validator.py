@@ -24,11 +24,13 @@ NEEDS_UPDATING = "shardbot needs updating"
 
 
 class DoesNotImport(TaskFailed):
-    pass
+    undecided_kind = "does not import"
 
 
 class NeedsUpdating(TaskFailed):
     """The tree imports, and shardbot's harness does not fit it."""
+
+    undecided_kind = "needs updating"
 
 
 class Slots:
@@ -42,18 +44,20 @@ class Slots:
 class Validator:
     """Starts importing its tree at once, in the background. Its methods raise TaskFailed if that fails."""
 
-    def __init__(self, name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, with_marks: bool) -> None:
+    def __init__(
+        self, name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, marked: tuple[str, ...]
+    ) -> None:
         self.name, self.tree = name, tree
         self.speed_ups = True
         self._library = importing(options.load) if options.load else None
-        self._options, self._host, self._slots, self._with_marks = options, host, slots, with_marks
+        self._options, self._host, self._slots, self._marked = options, host, slots, marked
         self.stack = contextlib.ExitStack()
         self._starting = threading.Lock()
         self._servers: dict[Device, Future[Server]] = {}
 
     def _load(self, server: Server) -> Server:
         try:
-            server.run(ImportTree(self._with_marks), cpu_seconds=_IMPORT_SECONDS)
+            server.run(ImportTree(self._marked), cpu_seconds=_IMPORT_SECONDS)
         except ServerEnded as failure:
             raise ServerEnded(f"while {self.name} was imported, {failure}") from failure
         except TaskFailed as failure:
@@ -107,10 +111,10 @@ class Validator:
 
 @contextlib.contextmanager
 def start_validator(
-    name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, with_marks: bool = False
+    name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, marked: tuple[str, ...] = ()
 ) -> Iterator[Validator]:
     """`name` is what sentences call the tree: "the head"."""
-    validator = Validator(name, tree, options, host, slots, with_marks=with_marks)
+    validator = Validator(name, tree, options, host, slots, marked=marked)
     with validator.stack:
         validator.start()
         yield validator

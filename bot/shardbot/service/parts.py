@@ -19,7 +19,7 @@ def end_part(store: Store, queues: Queues, review: Review, part: int, report: Re
 
 def whole_report(review: Review, parts: Sequence[Report]) -> Report:
     report = merge_parts(parts, xfails_block=review.order.options.xfails_block)
-    if not any(part.undecided_because for part in parts):
+    if report.verdict != "fail" or not any(part.undecided_because for part in parts):
         return report
     # One part's block must not hide that another did not finish.
     gap = merge_parts([replace(part, findings=[], rule_changes=[]) for part in parts]).undecided_because

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from shardbot.reports.verdict import failure_of
 from shardbot.suggest.strategy import Refusal, Strategy, left_out
 from shardbot_validator.protocol.report import Report
 from shardbot_validator.protocol.report.findings import Finding
@@ -72,11 +73,7 @@ def after(report: Report, strategy: Strategy) -> Strategy | Refusal:
         return _without_the_guilty(strategy, faults)
     row = rows.get(strategy.op)
     # The verdict is undecided too where a variant that got no rule is refused, which says nothing of the strategy.
-    is_of_rows = any(
-        f"{own.required_by}: " in (report.undecided_because or "") for own in report.ops if own.not_checked
-    )
-    is_of_rows |= any(own.lost for own in report.ops)
-    why = (None if is_of_rows else report.undecided_because) or next((r.lost for r in rows.values() if r.lost), None)
+    why = failure_of(report) or next((own.lost for own in rows.values() if own.lost), None)
     if row is None or why or row.not_checked:
         why = why or (row.not_checked if row else "no case ran")
         return Refusal(op=strategy.op, why=f"its strategy could not be checked: {why}", kind="undecided")

@@ -14,8 +14,9 @@ from shardbot.runner.host import Host
 from shardbot.runner.library import importing
 from shardbot.suggest.source import function_name, module_of, reference, schema_info
 from shardbot.suggest.strategy import Strategy
-from shardbot.trees.changes import DTENSOR, Change
+from shardbot.trees.changes import Change
 from shardbot.trees.overlay import Build
+from shardbot_validator.protocol.checked_code import DTENSOR
 from shardbot_validator.protocol.report import Report
 
 _PACKAGE, _MODULE = f"{DTENSOR}_ops/__init__.py", f"{DTENSOR}_ops/_suggested.py"
@@ -45,7 +46,7 @@ if hasattr(_library, "examples"):
 
 def with_strategies(checkout: Change | None, strategies: Sequence[Strategy], host: Host) -> Change:
     """From the checkout as it is, or the installed torch, to the same with the strategies in DTensor."""
-    files = dict(checkout.head) if checkout else Build.of(host.python).dtensor
+    files = dict(checkout.head) if checkout else Build.of(host.python).checked_code
     added = [
         f"_add_rows({reference(s.op)}, {function_name(s)}, {schema_info(s)})"
         for s in strategies

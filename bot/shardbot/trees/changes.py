@@ -9,11 +9,12 @@ from pathlib import Path, PurePosixPath
 
 from shardbot.errors import UsageError
 from shardbot.trees.git import Git
+from shardbot_validator.protocol.checked_code import CHECKED_CODE, DTENSOR
 
-DTENSOR = "torch/distributed/tensor/"
 TESTS = "test/distributed/tensor/"
 OPINFO = ("torch/testing/_internal/common_methods_invocations.py", "torch/testing/_internal/opinfo/")
-WATCHED = (DTENSOR, TESTS, "torch/testing/_internal/common_ops_unbacked.py", *OPINFO)
+XFAIL_FILES = (TESTS, "torch/testing/_internal/common_ops_unbacked.py", *OPINFO)
+WATCHED = (*CHECKED_CODE, *XFAIL_FILES)
 _COMPILED = ("aten/", "c10/", "torch/", "torchgen/", "tools/autograd/", "third_party/")
 
 Files = Mapping[str, bytes]
@@ -50,6 +51,11 @@ class Change:
             for path in self.changed
             if path.startswith(_COMPILED) and not (path.startswith("torch/") and path.endswith(inert))
         ]
+
+    @property
+    def outside_the_checked_code(self) -> list[str]:
+        """Changed Python files of torch, which the trees hold and no case is chosen for."""
+        return [path for path in self.changed if _is_laid_over(path) and not path.startswith(WATCHED)]
 
     def pack(self) -> bytes:
         """The change as one blob, for a worker on another machine."""

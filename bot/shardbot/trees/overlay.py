@@ -17,21 +17,24 @@ from pathlib import Path
 import shardbot_validator
 from shardbot.digests import digest
 from shardbot.errors import UsageError
-from shardbot.trees.changes import DTENSOR, Change, Files
+from shardbot.trees.changes import Change, Files
 from shardbot.trees.git import merge_file
+from shardbot_validator.protocol.checked_code import CHECKED_CODE
 
 VALIDATOR = Path(shardbot_validator.__file__).parent
 _LOCATE = """
-import importlib.util, json, sys
+import importlib.util, json, os, sys
 spec = importlib.util.find_spec("torch")
-print(json.dumps([spec and spec.origin, sys.executable, [sys.prefix, sys.base_prefix, *filter(None, sys.path)]]))
+torch = spec and spec.origin and [os.path.dirname(spec.origin), *spec.submodule_search_locations]
+print(json.dumps([torch, sys.executable, [sys.prefix, sys.base_prefix, *filter(None, sys.path)]]))
 """
 
 
 @dataclass(frozen=True)
 class Build:
     python: str
-    torch: Path
+    torch_folders: tuple[Path, ...]
+    """That of the Python sources comes first. An editable install keeps what it compiled in another."""
     folders: tuple[Path, ...]
     """All that the interpreter imports from."""
 
@@ -39,32 +42,42 @@ class Build:
     def of(cls, python: str) -> "Build":
         try:
             done = subprocess.run([python, "-P", "-c", _LOCATE], capture_output=True, check=True, timeout=60)
-            origin, executable, folders = json.loads(done.stdout)
+            torch, executable, folders = json.loads(done.stdout)
         except (OSError, subprocess.SubprocessError, ValueError) as error:
             raise UsageError(f"{python} is not a working Python 3.11 or later") from error
-        if origin is None:
+        if not torch:
             raise UsageError(f"{python} has no torch installed")
-        return cls(executable, Path(origin).parent, tuple(Path(f) for f in folders if Path(f).exists()))
+        return cls(
+            executable, tuple(map(Path, dict.fromkeys(torch))), tuple(Path(f) for f in folders if Path(f).exists())
+        )
+
+    @property
+    def torch(self) -> Path:
+        return self.torch_folders[0]
+
+    @cached_property
+    def _sources(self) -> dict[str, Path]:
+        return {
+            f"torch{folder.removeprefix(str(root))}/{name}": Path(folder, name)
+            for root in reversed(self.torch_folders)
+            for folder, _, names in os.walk(root)
+            for name in names
+            if name.endswith(".py")
+        }
 
     @cached_property
     def key(self) -> str:
-        """Changes when the build does, except in DTensor: that is what a maintainer edits in a development build."""
-        libraries = [
-            (f.name, (stat := f.stat()).st_size, stat.st_mtime_ns) for f in sorted(self.torch.glob("lib/libtorch*"))
-        ]
-        sources = (
-            Path(folder, name)
-            for folder, _, names in os.walk(self.torch)
-            if not f"{folder}/".startswith(f"{self.torch.parent}/{DTENSOR}")
-            for name in names
-            if name.endswith(".py")
-        )
-        return digest(self.python, libraries, sorted(zlib.crc32(source.read_bytes()) for source in sources))
+        """Changes when the build does, except in the checked code, which a maintainer edits in a source build."""
+        libraries = sorted(file for folder in self.torch_folders for file in folder.glob("lib/libtorch*"))
+        stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in libraries]
+        others = (file for path, file in self._sources.items() if not path.startswith(CHECKED_CODE))
+        return digest(self.python, stats, sorted(zlib.crc32(file.read_bytes()) for file in others))
 
     @cached_property
-    def dtensor(self) -> dict[str, bytes]:
-        root = self.torch.parent
-        return {str(file.relative_to(root)): file.read_bytes() for file in sorted((root / DTENSOR).rglob("*.py"))}
+    def checked_code(self) -> dict[str, bytes]:
+        return {
+            path: file.read_bytes() for path, file in sorted(self._sources.items()) if path.startswith(CHECKED_CODE)
+        }
 
     @property
     def version(self) -> str:
@@ -73,8 +86,8 @@ class Build:
         return found[1].decode() if found else ""
 
     def read(self, path: str) -> bytes | None:
-        file = self.torch.parent / path
-        return file.read_bytes() if path.startswith("torch/") and file.is_file() else None
+        files = (folder.parent / path for folder in self.torch_folders if path.startswith(f"{folder.name}/"))
+        return next((file.read_bytes() for file in files if file.is_file()), None)
 
 
 @dataclass(frozen=True)
@@ -87,7 +100,7 @@ class Tree:
 
     def key(self, *prefixes: str, without: tuple[str, ...] = ()) -> str:
         """Identifies the build and the tree's files under `prefixes`."""
-        files = {**self.build.dtensor, **self.files}
+        files = {**self.build.checked_code, **self.files}
         chosen = {p: c for p, c in files.items() if p.startswith(prefixes) and not p.startswith(without)}
         return digest(
             self.build.key, {p: None if c is None else hashlib.sha256(c).hexdigest() for p, c in chosen.items()}
@@ -106,8 +119,8 @@ def lay_out(build: Build, files: Files, *, deleted: Iterable[str] = ()) -> Itera
         root = Path(scratch)
         root.chmod(0o755)
         (root / VALIDATOR.name).symlink_to(VALIDATOR)
-        if any(path.startswith("torch/") for path in differing):
-            (root / "torch").symlink_to(build.torch)
+        if any(path.startswith(f"{build.torch.name}/") for path in differing):
+            (root / build.torch.name).symlink_to(build.torch)
         for path, content in differing.items():
             target = _make_room(root, path)
             if content is not None:

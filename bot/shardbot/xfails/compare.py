@@ -9,7 +9,7 @@ from shardbot.options import Options
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
 from shardbot.runner.server import TaskFailed
-from shardbot.trees.changes import DTENSOR, OPINFO
+from shardbot.trees.changes import OPINFO
 from shardbot.trees.overlay import Tree
 from shardbot.xfails.choice import Choice, Reach, choose
 from shardbot.xfails.controls import Control, run_controls
@@ -19,6 +19,7 @@ from shardbot.xfails.outcome import XfailOutcome
 from shardbot.xfails.repair import repair
 from shardbot.xfails.suite import Suite
 from shardbot.xfails.trials import Trials
+from shardbot_validator.protocol.checked_code import ABOVE_DTENSOR, DTENSOR
 from shardbot_validator.protocol.xfails import Index, Listing
 
 _BROKEN_BASE = "{} does not import on the base, so every flip counts as new: {}"
@@ -41,7 +42,7 @@ def compare_xfails(
             other
             for other in changed
             if other.startswith("torch/") or other in new.imported
-            if other not in new.sources and not other.startswith(DTENSOR)
+            if other not in new.sources and not other.startswith((DTENSOR, *ABOVE_DTENSOR))
             if code_digest(base.read(other)) != code_digest(head.read(other))
         ]
         if old and old.syntax == new.syntax and not (affected or any_op or used):

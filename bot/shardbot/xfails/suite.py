@@ -15,9 +15,10 @@ from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
 from shardbot.runner.server import Server, ServerEnded, TaskFailed, parse, reply_type, start_server
-from shardbot.trees.changes import DTENSOR, TESTS
+from shardbot.trees.changes import TESTS
 from shardbot.trees.overlay import Tree
 from shardbot.xfails.lists import MAIN_FILE, ListedFile, code_digest
+from shardbot_validator.protocol.checked_code import DISTRIBUTED_CODE
 from shardbot_validator.protocol.tasks import Task
 from shardbot_validator.protocol.xfails import Index, Listing, LoadTests, Mark, ReadMarks, RecordIndex, Result, RunTest
 
@@ -148,7 +149,7 @@ def index_key(tree: Tree, file: ListedFile) -> str:
         path: code
         for path, content in tree.files.items()
         if path.startswith("torch/") or path in file.imported
-        if not path.startswith(DTENSOR) and path not in file.sources
+        if not path.startswith(DISTRIBUTED_CODE) and path not in file.sources
         if (code := code_digest(content)) != code_digest(tree.build.read(path))
     }
     return digest(tree.build.key, file.harness, edited)

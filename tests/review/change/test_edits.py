@@ -5,6 +5,10 @@ import pytest
 from tests.review.sources import PATH, SOURCE, edits
 
 
+def lines(places):
+    return [place.line for place in places]
+
+
 @pytest.mark.parametrize(
     "head",
     [
@@ -27,17 +31,60 @@ def test_an_annotation_a_rename_and_a_move_are_no_edit_though_the_tree_must_stil
 
 def test_an_edited_statement_must_run_at_head_and_a_deleted_one_at_base():
     [edited] = edits(SOURCE.replace("return LIMIT", "return 0")).all
-    assert (edited.at.line, edited.runs_at_head, edited.runs_at_base) == (8, (f"{PATH}:8",), ())
+    assert (edited.at.line, lines(edited.at_head), edited.at_base) == (8, [f"{PATH}:8"], [])
     [deleted] = edits(SOURCE.replace("        log(x)\n", "")).all
-    assert (deleted.at.line, deleted.runs_at_head, deleted.runs_at_base) == (7, (), (f"{PATH}:7",))
+    assert (deleted.at.line, deleted.at_head, lines(deleted.at_base)) == (7, [], [f"{PATH}:7"])
 
 
 def test_a_statement_that_leaves_its_block_and_a_new_default_are_edits():
     assert edits(SOURCE.replace("        return LIMIT", "    return LIMIT")).all
-    assert edits(SOURCE.replace("x: int", "x: int = 1")).all[0].runs_at_head == (f"{PATH}:6",)
+    assert lines(edits(SOURCE.replace("x: int", "x: int = 1")).all[0].at_head) == [f"{PATH}:6"]
 
 
 def test_a_constant_is_edited_by_its_name():
     change = edits(SOURCE.replace("= 3", "= 4"))
-    assert [edit.binds for edit in change.all] == [{"LIMIT"}]
-    assert [statement.line for _, _, statement in change.mentions("LIMIT")] == [6, 8]
+    assert [edit.outside.binds for edit in change.all] == [{"LIMIT"}]
+    assert [place.statement.line for place in change.mentions("LIMIT")] == [6, 8]
+
+
+def body(*statements):
+    return "def f(x):\n" + "".join(f"    {line}\n" for line in (*statements, "return x"))
+
+
+@pytest.mark.parametrize(
+    ("base", "head"),
+    [
+        (body("if x: raise ValueError('no')"), body("if x: raise ValueError(f'not {x.shape}')")),
+        (body("assert x, 'no'"), body("assert x, f'not {x}'")),
+        (body("torch._check(x, lambda: 'no')"), body("torch._check(x, lambda: 'never')")),
+        (body("why = 'no'", "if x: raise KeyError(why)"), body("why = f'{x}' + '!'", "if x: raise KeyError(why)")),
+        (body(), body("logger.debug('%s', x.size())", "warnings.warn('old', stacklevel=2)")),
+        (body(), body("if logger.isEnabledFor(10):", "    logger.info('here')")),
+        (body("y = g(x)"), body("y: Tensor", "y: Tensor = cast(Tensor, g(x))")),
+        (body(), "if TYPE_CHECKING:\n    T = int\n" + body()),
+        (body() + "def unused():\n    return 1\n", body()),
+    ],
+)
+def test_messages_log_lines_annotations_and_dead_code_need_no_case(base, head):
+    assert edits(head, base).all == []
+
+
+@pytest.mark.parametrize(
+    ("base", "head"),
+    [
+        (body("if x: raise ValueError('no')"), body("if x: raise NotImplementedError('no')")),
+        (body("assert x, 'no'"), body("assert not x, 'no'")),
+        (body(), body("logger.debug('%s', x.pop())")),
+        (body("op = 'sum'", "g(op)"), body("op = 'max'", "g(op)")),
+        (body("g(x)") + "def g(x):\n    return 1\n", body("g(x)")),
+        (body() + "class A:\n    def __eq__(self, other):\n        return 1\n", body() + "class A:\n    pass\n"),
+        (body() + "@register(op)\ndef rule():\n    return 1\n", body()),
+    ],
+)
+def test_what_only_looks_like_those_is_an_edit(base, head):
+    assert edits(head, base).all
+
+
+def test_a_method_under_a_module_level_condition_is_a_function():
+    source = "if available():\n    class Mesh:\n        def size(self):\n            return 1\n"
+    assert [edit.name for edit in edits(source.replace("1", "2"), source).all] == ["Mesh.size"]

@@ -114,6 +114,11 @@ def call_everything_right(real):
     ("stage", "reply", "cause"),
     [
         (tasks.Check, call_everything_right, "a planted wrong rule is not caught"),
+        (
+            tasks.DigestLoaded,
+            lambda real: real() | {MATH_OPS: "another"},
+            f"the {MATH_OPS} that it loaded is not its own",
+        ),
         (tasks.Confirm, lambda real: ["right" for _ in real()], "real ranks answer right and right"),
     ],
 )

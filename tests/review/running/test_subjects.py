@@ -11,6 +11,7 @@ from shardbot.review.running.trees import Trees
 from shardbot.runner.host import Host
 from shardbot.runner.validator import Slots, start_validator
 from shardbot.trees.overlay import Build, lay_out
+from shardbot_validator.protocol.checked_code import DISTRIBUTED_CODE
 from shardbot_validator.protocol.results import Symptom
 from shardbot_validator.protocol.scope import Scope
 from shardbot_validator.protocol.subjects import OPERATIONS
@@ -35,7 +36,7 @@ def validator_with(planted):
     paths = {f"torch/distributed/tensor/{name}": text for name, text in planted.items()}
     with (
         lay_out(build, {path: build.read(path) + f"\n{text}\n".encode() for path, text in paths.items()}) as tree,
-        start_validator("the tree", tree, Options(), Host(), Slots(2), with_marks=True) as validator,
+        start_validator("the tree", tree, Options(), Host(), Slots(2), marked=DISTRIBUTED_CODE) as validator,
     ):
         yield validator
 

@@ -9,7 +9,12 @@ from shardbot_validator.cases.pieces import REDUCTIONS
 from shardbot_validator.cases.reference import expected_outputs
 from shardbot_validator.checks import rank
 from shardbot_validator.checks.comparison import differing, spec_problem
-from shardbot_validator.checks.excuses import depends_on_layout, is_beyond_reach, what_it_needs
+from shardbot_validator.checks.excuses import (
+    depends_on_layout,
+    is_beyond_reach,
+    what_it_needs,
+    where_the_plain_op_overflows,
+)
 from shardbot_validator.checks.judging import judge
 from shardbot_validator.checks.rank import Held
 from shardbot_validator.checks.ranks import Threads
@@ -67,6 +72,20 @@ def test_each_rank_gets_its_own_local_shape_argument(ranks):
 def test_rounding_to_half_precision_is_not_a_fault(ranks):
     outcome = judge(case(aten._to_copy.default, ["P(sum)"], self=SQUARE * 1.001, dtype=torch.bfloat16), ranks)
     assert outcome.status != "incorrect"
+
+
+def test_a_nan_where_the_plain_op_overflows_is_no_fault(ranks):
+    huge = torch.tensor([3e38, -3e38, 1e38])
+    overflowing = case(aten.mul.Tensor, ["P(sum)", "R"], self=torch.tensor([2.0, 3.0, 1.0]), other=huge)
+    assert judge(replace(overflowing, shares="hostile"), ranks).status == "correct"
+
+
+def test_dividing_by_zero_is_not_taken_for_an_overflow():
+    dividing = case(
+        aten.div.Tensor, ["P(sum)", "R"], self=torch.tensor([1e30, 1.0, 1.0]), other=torch.tensor([1e-30, 0, 1])
+    )
+    [expected] = expected_outputs(dividing.program, "cpu")
+    assert where_the_plain_op_overflows(dividing, 0, expected).tolist() == [True, False, False]
 
 
 def test_a_rank_that_waits_for_one_that_raised_is_stopped():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -75,11 +76,33 @@ def overflowed(expected: Any, actual: Any) -> bool:
     )
 
 
+def _is_near_half_overflow(inputs: Iterable[Any]) -> bool:
+    return any(tensor.dtype == torch.float16 and magnitude(tensor) > _NEAR_HALF_OVERFLOW for tensor in inputs)
+
+
+def widened(program: OpProgram) -> OpProgram:
+    return with_calls(
+        program, lambda call: call.with_tensors(t.double() if t.is_floating_point() else t for t in call.tensors)
+    )
+
+
+def where_the_plain_op_overflows(case: Case, output: int, expected: Any) -> Any:
+    """A mask of the elements that have no right value to compare with. Dividing by zero is no overflow."""
+    inputs, infinite = case.program.inputs.values(), expected.isinf()
+    if infinite.any() and all(map(_is_finite, inputs)):
+        if _is_near_half_overflow(inputs):
+            return infinite
+        if isinstance(case, OpCase):
+            with contextlib.suppress(Exception):  # It has no float64 kernel.
+                return infinite & torch.as_tensor(expected_outputs(widened(case.program), "cpu")[output]).isfinite()
+    return torch.zeros_like(infinite)
+
+
 def what_it_needs(case: Case, output: int, expected: Any, wrong: Any, pieces: list[Any]) -> Needs | None:
     inputs = list(case.program.inputs.values())
     if not all(map(_is_finite, inputs)) or case.shares == "nan":
         return "NaN or infinity"
-    if any(tensor.dtype == torch.float16 and magnitude(tensor) > _NEAR_HALF_OVERFLOW for tensor in inputs):
+    if _is_near_half_overflow(inputs):
         return "overflow"
     # A losing share of a max or min may lie outside the op's domain, where the whole tensor does not.
     has_losing_shares = any(placement in (MAX, MIN) for placements in case.placements for placement in placements)

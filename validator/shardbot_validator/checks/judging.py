@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from shardbot_validator.cases.ops.case import OpCase
-from shardbot_validator.cases.ops.programs import with_calls
 from shardbot_validator.cases.pieces import join
 from shardbot_validator.cases.programs import Case
 from shardbot_validator.cases.reference import expected_outputs
@@ -89,7 +88,8 @@ def _judge_output(case: Case, index: int, expected: list[Any], ranks: list[Held]
             return _failed(actual, right)
         if actual.shape != want.shape or actual.dtype != want.dtype:
             return wrong(WRONG_VALUES, want, actual)
-        if (mask := differing(want, actual, pieces)) is not None:
+        mask = differing(want, actual, pieces)
+        if mask is not None and (mask := mask & ~excuses.where_the_plain_op_overflows(case, index, want)).any():
             return replace(
                 wrong(WRONG_VALUES, want, actual), needs=excuses.what_it_needs(case, index, want, mask, pieces)
             )
@@ -122,9 +122,7 @@ def _judge(case: Case, ran: Ran, device: str) -> Judgement:
 
 def _in_float64(case: OpCase, ranks: Ranks) -> Judgement | None:
     """None if the op has no float64 kernel, or an argument pins the dtype."""
-    wide = with_calls(
-        case.program, lambda call: call.with_tensors(t.double() if t.is_floating_point() else t for t in call.tensors)
-    )
+    wide = excuses.widened(case.program)
     try:
         expected_outputs(wide, ranks.device)
     except Exception:

@@ -1,10 +1,10 @@
 """Real ranks: forked processes joined by gloo, which answer one request after another."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
 import tempfile
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
@@ -14,16 +14,18 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
+from shardbot_validator.protocol.tasks import Explained
 from shardbot_validator.server.forking import die_with_parent
+from shardbot_validator.server.patience import Patience
 
 _SECONDS = 30
 _SECONDS_TO_COMPILE = 180
-_MOST_SILENCES = 2
+_MOST_SILENCES = 3
 _SECONDS_AFTER_AN_ERROR = 5
 
 
-class RanksFailed(Exception):
-    pass
+class RanksFailed(Explained):
+    kind = "stalled"
 
 
 class Silent:
@@ -86,28 +88,37 @@ class RankProcesses:
 
     def _answers(self, seconds: int) -> list[Any]:
         answers: dict[Connection, Any] = {}
-        deadline = time.monotonic() + seconds
-        while (waiting := [rank for rank in self._ranks if rank not in answers]) and time.monotonic() < deadline:
-            for rank in cast(list[Connection], wait(waiting, deadline - time.monotonic())):
+        pids = [process.pid for process in self._processes]
+        patience = Patience(seconds, pids)
+        while (waiting := [rank for rank in self._ranks if rank not in answers]) and (left := patience.left) > 0:
+            for rank in cast(list[Connection], wait(waiting, left)):
                 try:
                     answers[rank] = pickle.loads(rank.recv_bytes())
                 except (EOFError, OSError):
                     answers[rank] = Silent
                 if answers[rank] is Silent or self._is_error(answers[rank]):
-                    deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_AN_ERROR)
+                    patience = Patience(min(patience.left, _SECONDS_AFTER_AN_ERROR), pids)
         return [answers.get(rank, Silent) for rank in self._ranks]
 
-    def ask(self, request: object, *, compiles: bool = False) -> list[Any]:
-        """Each rank's answer, or `Silent`."""
+    def _ask_once(self, request: object, seconds: int) -> list[Any]:
         if self._silences == _MOST_SILENCES:
             raise RanksFailed("real ranks keep dying or giving no answer")
         if not self._processes:
             self._start()
         for rank in self._ranks:
-            rank.send_bytes(pickle.dumps(request))
-        answers = self._answers(_SECONDS_TO_COMPILE if compiles else _SECONDS)
+            with contextlib.suppress(OSError):  # One that has died is silent.
+                rank.send_bytes(pickle.dumps(request))
+        answers = self._answers(seconds)
         errors = [answer is Silent or self._is_error(answer) for answer in answers]
         if any(errors) and (not all(errors) or any(answer is Silent for answer in answers)):
             self._stop()
-        self._silences += all(errors) and all(answer is Silent for answer in answers)
+        self._silences += all(answer is Silent for answer in answers)
         return answers
+
+    def ask(self, request: object, *, compiles: bool = False) -> list[Any]:
+        """Each rank's answer, or `Silent`. Silence that no rank's error explains is put to new ranks once more."""
+        seconds = _SECONDS_TO_COMPILE if compiles else _SECONDS
+        answers = self._ask_once(request, seconds)
+        given = [answer for answer in answers if answer is not Silent]
+        is_lost = len(given) < len(answers) and not any(map(self._is_error, given))
+        return self._ask_once(request, seconds) if is_lost else answers

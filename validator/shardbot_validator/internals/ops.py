@@ -76,6 +76,7 @@ def composite_overloads() -> list[str]:
     return sorted(map(_dotted, torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")))
 
 
+@functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     return private("torch._decomp:decomposition_table")  # type: ignore[no-any-return]
 

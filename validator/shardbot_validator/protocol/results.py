@@ -191,8 +191,10 @@ class Definition:
 class RuleEntry:
     kind: str | None
     """The registry that holds the op's rule. None for an op that only appears in other tables."""
-    own: str
-    """A digest of the op's entries in the dispatcher's tables, with their functions."""
+    entries: str
+    """A digest of the op's entries in the dispatcher's tables."""
+    own_functions: list[int]
+    """Those that the entries hold."""
     function: int | None
     tables: list[str]
     """The tables that name the op."""
@@ -229,6 +231,4 @@ class Registry:
     """The definitions that any op may execute."""
     executed_on_import: list[str]
     """`path:line` of the statements that ran as DTensor was imported."""
-    modules: list[str]
-    """The files of torch that are loaded."""
     library: Library = field(default_factory=Library)

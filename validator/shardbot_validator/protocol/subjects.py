@@ -16,6 +16,8 @@ class Workload:
     needs_cuda: bool = False
     recipe: str = ""
     """`module:NAME` in `cases/subjects/`. An op has none."""
+    area: tuple[str, ...] = ()
+    """Prefixes of paths. If it has any, a diff runs it only for an edit to those, and the index leaves it out."""
 
 
 OPERATIONS = {

@@ -19,9 +19,9 @@ from shardbot_validator.protocol.strategies import FoundRules
 
 Reply = TypeVar("Reply")
 FailureKind = Literal["raised", "moved", "crashed", "out of CPU", "out of memory", "stalled"]
-"""`moved`: a private name of torch's is gone. `stalled`: over the limit on wall time, and within that on CPU."""
+"""`moved`: a private name of torch's is gone. `stalled`: it waited too long for something other than a core."""
 
-_WALL_PER_CPU_SECOND = 5  # A busy machine must not look like a hang.
+_WALL_PER_CPU_SECOND = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,16 @@ class Task(Generic[Reply]):
 class ImportTree(Task[None]):
     handler = "server.importing:import_tree"
     in_server = True
-    with_marks: bool
+    marked: tuple[str, ...]
+    """Prefixes of the paths whose statements are to be marked."""
+
+
+@dataclass(frozen=True)
+class DigestLoaded(Task[dict[str, str]]):
+    """For each of these paths whose module is loaded, the SHA-256 of the file that it came from."""
+
+    handler = "server.importing:digest_loaded"
+    paths: list[str]
 
 
 @dataclass(frozen=True)

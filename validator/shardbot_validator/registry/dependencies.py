@@ -7,16 +7,18 @@ here only where they can behave differently, whether the edit was to a rule, a h
 import enum
 import functools
 import hashlib
+import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from shardbot_validator.internals.ops import OpOverload, OpOverloadPacket
+from shardbot_validator.internals.ops import OpOverload, OpOverloadPacket, decompositions
+from shardbot_validator.protocol.checked_code import DECOMPOSITIONS, DTENSOR
 from shardbot_validator.protocol.names import family
 from shardbot_validator.protocol.results import Definition, RuleEntry
-from shardbot_validator.server.marks import MARK, PACKAGE, repository_path
+from shardbot_validator.server.marks import MARK, marked_code, repository_path
 
 _WRAPPERS = ("/autogen.py", "/utils.py", "/single_dim_strategy.py")
 _CLASS_NOISE = (
@@ -36,10 +38,12 @@ def _digest(value: object) -> str:
 
 
 def _is_ours(value: Any) -> bool:
+    """DTensor's own, or a decomposition where those are marked."""
+    folders = (DTENSOR, *(folder for folder in DECOMPOSITIONS if folder in marked_code()))
     if isinstance(value, FunctionType):
-        return "/" + PACKAGE.replace(".", "/") + "/" in value.__code__.co_filename
+        return any(f"/{folder}" in value.__code__.co_filename for folder in folders)
     module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    return isinstance(module, str) and module.startswith(PACKAGE)
+    return isinstance(module, str) and f"{module.replace('.', '/')}/".startswith(folders)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -103,13 +107,16 @@ class Graph:
     Names in a diff cannot say which ops a change affects, since rules are built by factories, loops and tables.
     """
 
-    def __init__(self, singletons: list[Any], api: list[Any], produced: dict[str, str]) -> None:
+    def __init__(
+        self, singletons: list[Any], api: list[Any], produced: dict[str, str], derived: dict[Any, Any]
+    ) -> None:
+        """`derived` has the decomposition of each op whose rule DTensor derives from one."""
         self._singletons = singletons
         self._nodes: dict[object, _Node] = {}
         self._open: set[int] = set()
         self._indices: dict[_Node, int] = {}
         self.definitions: list[Definition] = []
-        self._registries: list[_Node] = []
+        self._registries = [self._named("decompositions", derived)]
         roots = [self._named("the placements that ops produce", produced), *(self._named("", value) for value in api)]
         for owner in singletons:
             roots.append(self._named("", type(owner)))
@@ -131,10 +138,11 @@ class Graph:
             about = [entry for name, entry in table.entries.items() if family(name) in related]
             used += self._closure(about, into_classes=False)
         # A function that a factory makes for many ops is a helper of each, not any one's own rule.
-        own_code = [node.digest for node in functions if "<locals>" not in node.name]
+        own_functions = [node for node in functions if "<locals>" not in node.name]
         return RuleEntry(
             kind=kind,
-            own=_digest([sorted(entry.digest for entry in entries), own_code]),
+            entries=_digest(sorted(entry.digest for entry in entries)),
+            own_functions=list(map(self._index, own_functions)),
             function=self._index(function) if function else None,
             tables=[table.name for table in self._registries + self._core_tables if op in table.entries],
             uses=sorted({self._index(node) for node in used}),
@@ -181,7 +189,7 @@ class Graph:
                 noise = (*_CLASS_NOISE, "__init__") if value in map(type, self._singletons) else _CLASS_NOISE
                 members = {member: found for member, found in vars(value).items() if member not in noise}
                 node.digest = _digest(self._describe([value.__bases__, members], node))
-            elif (entries := _op_entries(value)) is not None:
+            elif value is not decompositions() and (entries := _op_entries(value)) is not None:
                 node.entries = {op: self._entry(f"{name}[{op}]", op, entry) for op, entry in entries.items()}
             else:
                 node.digest = _digest(self._describe(value, node))
@@ -204,7 +212,7 @@ class Graph:
             found = [
                 (name, scope[name]) for scope in scopes for name in names if name in scope and not name.startswith("__")
             ]
-            node.uses = [self._named(name, value) for name, value in found]
+            node.uses = [self._named(name, value) for name, value in found if not isinstance(value, logging.Logger)]
             node.digest = _digest(_instructions(code))
         return self._nodes[code]
 
@@ -219,7 +227,7 @@ class Graph:
             or type(value).__module__ == "torch"
         ):
             return repr(value)
-        if id(value) in self._open or any(value is singleton for singleton in self._singletons):
+        if id(value) in self._open or any(value is whole for whole in (*self._singletons, decompositions())):
             return type(value).__name__
         self._open.add(id(value))
         try:
@@ -258,7 +266,8 @@ class Graph:
             case ModuleType() | type():
                 return value.__name__
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
-            return describe(value.__wrapped__)
+            wrapper = value.__code__.co_qualname if isinstance(value, FunctionType) else type(value).__name__
+            return [wrapper, describe(value.__wrapped__)]
         if _is_ours(type(value)):
             state = {name: item for name, item in getattr(value, "__dict__", {}).items() if name != "_fake_meshes"}
             fields = {

@@ -17,13 +17,13 @@ import pkgutil
 import resource
 import selectors
 import signal
-import time
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from shardbot_validator.protocol.tasks import Explained, Request, TaskFailure
 from shardbot_validator.server.crashes import Trail
+from shardbot_validator.server.patience import Patience
 
 PR_SET_PDEATHSIG = 1
 
@@ -37,7 +37,7 @@ class _Child:
     request: Request
     pid: int
     trail: Trail
-    deadline: float
+    patience: Patience
     output: bytearray = field(default_factory=bytearray)
     killed_for: TaskFailure | None = None
 
@@ -50,7 +50,7 @@ class _Child:
         resident = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
         if resident > self.request.memory_mib << 20:
             self.killed_for = TaskFailure("out of memory", f"used more than {self.request.memory_mib} MiB of memory")
-        elif time.monotonic() > self.deadline:
+        elif self.patience.left < 0:
             self.killed_for = TaskFailure("stalled", f"timed out at {self.request.wall_seconds} s")
         if self.killed_for:
             self.kill()
@@ -100,7 +100,7 @@ def _fork(request: Request) -> tuple[int, _Child]:
     with contextlib.suppress(OSError):  # Both sides set it, since either may run first.
         os.setpgid(pid, pid)
     os.close(writer)
-    return reader, _Child(request, pid, trail, time.monotonic() + request.wall_seconds)
+    return reader, _Child(request, pid, trail, Patience(request.wall_seconds, [pid]))
 
 
 def serve() -> None:

@@ -1,15 +1,18 @@
-"""Records which of DTensor's statements run, by marking them at import. A trace function would triple the cost."""
+"""Records which statements run, by marking them at import. A trace function would triple the cost."""
 
 import ast
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
+
+from shardbot_validator.server.finder import spec_from_later_finders
 
 PACKAGE = "torch.distributed.tensor"
 MARK = "\0"
 _hits: set[str] = set()
+_marked_code: list[str] = []
 _marked: list[ModuleType] = []
 
 
@@ -58,15 +61,23 @@ class _Loader(SourceFileLoader):
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if f"{name}.".startswith(f"{PACKAGE}.") else None
-        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
+        place = name.replace(".", "/")
+        if not (f"{place}/".startswith(marked_code()) or f"{place}.py".startswith(marked_code())):
+            return None
+        spec = spec_from_later_finders(self, name, path)
+        if spec and spec.origin and spec.origin.endswith(".py"):
             spec.loader = _Loader(name, spec.origin)
         return spec
 
 
-def install() -> None:
-    """Call before DTensor is imported."""
+def install(code: Sequence[str]) -> None:
+    """Call before torch is imported. `code` holds prefixes of paths."""
+    _marked_code.extend(code)
     sys.meta_path.insert(0, _Finder())
+
+
+def marked_code() -> tuple[str, ...]:
+    return tuple(_marked_code)
 
 
 def mark_through(wrap: Callable[[Callable[[str], None]], Callable[[str], None]]) -> None:

@@ -10,11 +10,13 @@ import jinja2
 
 from shardbot.render.github.xfails import xfail_markdown
 from shardbot.render.wording import changes, coverage, summary, text
+from shardbot.render.wording.advice import advice
 from shardbot.render.wording.context import NO_CONTEXT, CommentContext
 from shardbot.render.wording.example import contrast, picture_of
 from shardbot.render.wording.headline import besides, icon, kept_rules, long_reason, needs_xfail_edits, sentence
 from shardbot.render.wording.quoting import MARKDOWN, PLAIN
 from shardbot.render.wording.rules import correct_rules
+from shardbot.reports.verdict import for_its_own_ops
 from shardbot_validator.protocol.report import Report
 
 MARKER = "<!-- shardbot -->"
@@ -75,7 +77,8 @@ def render_comment(report: Report, context: CommentContext = NO_CONTEXT) -> str:
 
 def render_reply(report: Report, context: CommentContext = NO_CONTEXT) -> str:
     """The answer to a command that named ops: it shows every op, and says nothing of the PR as a whole."""
-    return _render(report, context, gating=False)
+    own = for_its_own_ops(report) if report.undecided_kind == "not covered" else report
+    return _render(own, context, gating=False)
 
 
 def open_lines(comment: str) -> int:
@@ -89,6 +92,7 @@ def _render(report: Report, context: CommentContext, *, gating: bool) -> str:
     values = _values(report, every_op=every_op) | {
         "context": context,
         "gating": gating,
+        "advice": advice(report, context, MARKDOWN, in_a_comment=True) if gating else "",
         "sentence": sentence(report, context, MARKDOWN),
         "icon": icon(report, context),
         "waivers": list(dict.fromkeys(filter(None, map(context.waiver_for, report.rule_changes)))),
@@ -126,6 +130,7 @@ def _values(report: Report, *, every_op: bool) -> dict[str, Any]:
         "xfails": xfail_markdown(report, _XFAIL_CHARACTERS).strip(),
         "xfails_are_news": bool(needs_xfail_edits(report) or details.entries or details.warnings),
         "checked": coverage.checked(report, MARKDOWN),
+        "uncovered": coverage.uncovered(report, MARKDOWN),
         "unreached": coverage.unreached(report, MARKDOWN),
         "not_checked": coverage.not_checked(report, MARKDOWN),
         "unchecked": list(coverage.unchecked_by_reason(report).items()),

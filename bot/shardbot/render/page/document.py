@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from shardbot.render.page.grid import drawer
 from shardbot.render.wording import changes, coverage, summary, text
+from shardbot.render.wording.advice import advice
 from shardbot.render.wording.context import NO_CONTEXT, CommentContext
 from shardbot.render.wording.example import picture_of
 from shardbot.render.wording.headline import besides, icon, kept_rules, long_reason, sentence
@@ -41,8 +42,19 @@ def render_page(report: Report, context: CommentContext = NO_CONTEXT) -> str:
         is_pr=summary.is_pr(report.run),
         icon=icon(report, context),
         sentence=sentence(report, context, PLAIN),
-        lead=list(filter(None, [long_reason(report), besides(report, PLAIN), kept_rules(report, PLAIN)])),
+        lead=list(
+            filter(
+                None,
+                [
+                    long_reason(report),
+                    advice(report, context, PLAIN),
+                    besides(report, PLAIN),
+                    kept_rules(report, PLAIN),
+                ],
+            )
+        ),
         checked=coverage.checked(report, PLAIN),
+        uncovered=coverage.uncovered(report, PLAIN, 20),
         sections={section: causes for section, causes in sections.items() if causes},
         blocks=changes.blocks_of(report),
         change_counts=Counter(change.change for change in summary.shown_changes(report)),

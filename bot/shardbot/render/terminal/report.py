@@ -10,6 +10,7 @@ from rich.text import Text
 
 from shardbot.render.terminal.xfails import xfail_renderables
 from shardbot.render.wording import changes, coverage, summary
+from shardbot.render.wording.advice import advice
 from shardbot.render.wording.context import NO_CONTEXT
 from shardbot.render.wording.example import Picture, contrast, picture_of
 from shardbot.render.wording.headline import besides, kept_rules, long_reason, sentence
@@ -156,12 +157,16 @@ def _not_checked(report: Report) -> Iterator[Text]:
     lines = [f"{PLAIN.some(ops, _MAX_LISTED)}: {why}" for why, ops in coverage.unchecked_by_reason(report).items()]
     if (left := report.effort.subjects_left) > 0:
         lines.append(f"{plural(left, 'op')} beyond the budget")
+    if uncovered := coverage.uncovered(report, PLAIN, _MAX_LISTED):
+        lines.append(f"not covered: {uncovered}")
     if unreached := report.unreached_lines:
         places = PLAIN.some(coverage.line_ranges(unreached), _MAX_LISTED)
         lines.append(f"{plural(len(unreached), 'changed line')} that no case reached: {places}")
     if files := report.uncovered_files:
         names = PLAIN.some(files, _MAX_LISTED)
         lines.append(f"{plural(len(files), 'changed file')} that the build cannot reflect: {names}")
+    if files := report.unchecked_files:
+        lines.append(f"outside the code that shardbot checks: {PLAIN.some(files, _MAX_LISTED)}")
     if lines:
         yield _line("Not checked", "bold yellow")
         yield from (_line(line, indent=2) for line in lines)
@@ -173,4 +178,6 @@ def _verdict(report: Report) -> Iterator[Text]:
     checked = coverage.checked(report, PLAIN)
     yield from map(_line, filter(None, [checked and f"Checked {checked}.", kept_rules(report, PLAIN)]))
     yield _line(sentence(report, NO_CONTEXT, PLAIN), _VERDICT_STYLES[report.verdict])
-    yield from map(_line, filter(None, [long_reason(report), besides(report, PLAIN)]))
+    yield from map(
+        _line, filter(None, [long_reason(report), advice(report, NO_CONTEXT, PLAIN), besides(report, PLAIN)])
+    )

@@ -4,11 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from shardbot.render.wording.quoting import Quoting, and_list
-from shardbot.render.wording.summary import short_path
+from shardbot.render.wording.summary import short_path, short_place
 from shardbot.render.wording.text import plural
-from shardbot_validator.protocol.report import Report
+from shardbot_validator.protocol.report import Report, WhyUncovered
 from shardbot_validator.protocol.report.findings import SourceLine
 from shardbot_validator.protocol.subjects import is_op
+
+_WHY_UNCOVERED: dict[WhyUncovered, str] = {
+    "not entered": "no case enters it",
+    "not run": "no case runs the edited lines",
+    "not compared": "only cases that raise run it",
+    "not read": "no case reads what it assigns",
+}
 
 
 def always_raising(report: Report) -> set[str]:
@@ -66,8 +73,19 @@ def checked(report: Report, quote: Quoting) -> str:
     return f"{share}{plural(total, 'changed line')}, by {what}"
 
 
+def uncovered(report: Report, quote: Quoting, most: int = 3) -> str:
+    """Each edited function that no case checks, and why."""
+    shown = [
+        f"{quote.code(own.name, 80)} at {quote.code(short_place(own.source), 120)} ({_WHY_UNCOVERED[own.why]})"
+        for own in report.uncovered_code[:most]
+    ]
+    return and_list([*shown, f"{more:,} more"] if (more := len(report.uncovered_code) - most) > 0 else shown)
+
+
 def unreached(report: Report, quote: Quoting) -> str:
-    return quote.some([short_path(lines) for lines in line_ranges(report.unreached_lines)], 3)
+    """But for the lines that `uncovered` names."""
+    others = set(report.unreached_lines) - {own.source for own in report.uncovered_code}
+    return quote.some([short_path(lines) for lines in line_ranges(others)], 3)
 
 
 def not_checked(report: Report, quote: Quoting) -> str:
@@ -80,6 +98,8 @@ def not_checked(report: Report, quote: Quoting) -> str:
         gaps.append(f"{plural(left, 'op')} beyond the budget")
     if report.uncovered_files:
         gaps.append(f"{quote.some(report.uncovered_files, 1, 'file')}, which the build cannot reflect")
+    if report.unchecked_files:
+        gaps.append(f"{quote.some(report.unchecked_files, 1, 'file')}, outside the code that shardbot checks")
     if report.xfails_not_checked:
         gaps.append("xfail entries")
     elif details.unsettled or details.ops_not_run:

@@ -49,8 +49,11 @@ def sentence(report: Report, context: CommentContext, quote: Quoting) -> str:
         return f"Not validated: {quote.prose(_short_reason(report), _REASON_CHARACTERS)}"
     if context.unvalidated_below:
         return f"Not validated: lands with {_pulls(context.unvalidated_below)}, not validated"
+    if not report.concerns_dtensor:
+        return "No DTensor changes"
     unchecked = 0 if _checked_nothing(report) else coverage.count_unchecked(report)
     gap = f"; {plural(unchecked, 'op')} not checked" if unchecked else ""
+    gap += f"; {plural(len(report.unreached_lines), 'changed line')} not reached" if report.unreached_lines else ""
     passed = _passed(report, context, quote)
     return passed + _xfails_passed(report, "," if passed.startswith("No ") and ", but " not in passed else ";") + gap
 
@@ -99,7 +102,7 @@ def _pulls(numbers: Sequence[int]) -> str:
 
 def _checked_nothing(report: Report) -> bool:
     had_work = coverage.count_unchecked(report) or report.uncovered_files
-    return bool(had_work) and all(op.not_checked is not None for op in report.ops)
+    return report.concerns_dtensor and bool(had_work) and all(op.not_checked is not None for op in report.ops)
 
 
 def _they(ops: Sequence[str], verbs: tuple[str, str], quote: Quoting) -> str:

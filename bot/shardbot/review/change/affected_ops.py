@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from shardbot.review.change.edits import Edits
 from shardbot_validator.protocol.report.findings import OWN_RULE_CHANGES
-from shardbot_validator.protocol.results import Definition, Registry
+from shardbot_validator.protocol.results import Registry
 
 _ZERO = "aten.zero_.default"
 
@@ -26,16 +27,29 @@ class Affected:
     """Why any other op may be affected too."""
 
 
-def _digests(definitions: Iterable[Definition]) -> dict[str, set[str]]:
+def _digests(registry: Registry, indices: Iterable[int]) -> dict[str, set[str]]:
     digests = defaultdict(set)
-    for definition in definitions:
+    for definition in (registry.definitions[index] for index in indices):
         digests[definition.name].add(definition.digest)
     return digests
 
 
 def _used(registry: Registry, op: str) -> dict[str, set[str]]:
+    return _digests(registry, registry.rules[op].uses if op in registry.rules else ())
+
+
+def _own_rule(registry: Registry, op: str) -> object:
     rule = registry.rules.get(op)
-    return _digests(registry.definitions[index] for index in (rule.uses if rule else ()))
+    return rule and (rule.entries, [registry.definitions[index].digest for index in rule.own_functions])
+
+
+def without_rewording(registry: Registry, edits: Edits, *, at_head: bool) -> Registry:
+    """A function whose messages alone differ is the same function."""
+    definitions = [
+        replace(own, digest="") if edits.is_only_reworded(own.path, own.line, at_head=at_head) else own
+        for own in registry.definitions
+    ]
+    return replace(registry, definitions=definitions)
 
 
 def _display(name: str) -> str:
@@ -43,7 +57,7 @@ def _display(name: str) -> str:
 
 
 def _changed_in_core(base: Registry, head: Registry) -> str | None:
-    after = _digests(head.definitions[index] for index in head.core)
+    after = _digests(head, head.core)
     # A definition that only one tree has is reached through one that changed.
     before = (base.definitions[index] for index in base.core)
     changed = next((old for old in before if old.name in after and old.digest not in after[old.name]), None)
@@ -58,10 +72,11 @@ def compare_registries(base: Registry, head: Registry) -> Affected:
         before, after = _used(base, op), _used(head, op)
         changed = sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
         in_both = [name for name in changed if name in before and name in after]
-        if (old and old.own) != (new and new.own):
+        if _own_rule(base, op) != _own_rule(head, op):
             affected.own.add(op)
             had, has = bool(old and old.kind), bool(new and new.kind)
-            affected.ops[op] = OWN_RULE_CHANGES["edited" if had == has else "added" if has else "removed"]
+            how = OWN_RULE_CHANGES["edited" if had == has else "added" if has else "removed"]
+            affected.ops[op] = how if had or has else "its decomposition changed"
         elif changed and (in_both or not _only_renamed(before, after)):
             affected.ops[op] = f"it uses {_display((in_both or changed)[0])}, which changed"
             if any(name.endswith(f"[{op}]") for name in changed):

@@ -1,74 +1,207 @@
-"""Which of a change's edits a run has executed. A pass must have executed some."""
+"""Whether a run has covered a change: each edited function was entered, and one of its edits took effect.
 
-from collections.abc import Set
-from dataclasses import dataclass, replace
+An edit takes effect if its statement runs in a case that is compared, and what it assigns is read.
+"""
 
-from shardbot.review.change.edits import Edit, Edits
-from shardbot.trees.changes import DTENSOR
+import ast
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Set
+from dataclasses import dataclass, field, replace
+
+from shardbot.review.change.affected_ops import Affected
+from shardbot.review.change.edits import Edit, Edits, Place
+from shardbot.review.change.readers import local_readers
+from shardbot_validator.protocol.checked_code import DECOMPOSITIONS, DTENSOR, RULES
+from shardbot_validator.protocol.report import Uncovered, WhyUncovered
 from shardbot_validator.protocol.report.findings import SourceLine
 from shardbot_validator.protocol.results import CaseResult, Registry
 
-_RULES = f"{DTENSOR}_ops/"
-_MOST_WATCHED = 600
+_FILLS_TABLES = (RULES, *DECOMPOSITIONS)
+_MOST_WATCHED_FOR_PATHS = 600
+
+
+@dataclass
+class Executed:
+    """What the cases ran on one tree."""
+
+    lines: set[str] = field(default_factory=set)
+    by_compared_cases: set[frozenset[str]] = field(default_factory=set)
+    """The watched lines of each."""
+
+
+def _readers(place: Place) -> list[Place]:
+    return [replace(place, statement=own) for own in local_readers(place.statement, place.function)]
+
+
+def _with_their_readers(places: Iterable[Place]) -> list[str]:
+    found, waiting = dict[str, None](), list(places)
+    while waiting:
+        if (place := waiting.pop()).line not in found:
+            found[place.line] = None
+            waiting += _readers(place)
+    return list(found)
+
+
+def _is_read(place: Place, in_one_case: Set[str], seen: set[str]) -> bool:
+    """A value that is only passed on to another variable counts once that one is read."""
+    if place.line not in in_one_case or place.line in seen:
+        return False
+    seen.add(place.line)
+    readers = _readers(place)
+    return not readers or any(_is_read(reader, in_one_case, seen) for reader in readers)
+
+
+def _entry_of(place: Place) -> str:
+    first = next(own for own in place.function.statements if own.nesting == place.statement.nesting)
+    return replace(place, statement=first).line
 
 
 @dataclass(frozen=True)
 class Coverage:
-    by_cases: list[Edit]
-    """The edits that a case must execute."""
-    on_import: list[Edit]
-    """Those that take effect by changing DTensor's tables. Checking an op that they affect counts as executing them."""
-    watched: list[str]
-    """`path:line` of the edited statements and then of the others in their functions, by which paths are told apart."""
-    edited: int
+    edits: Edits | None = None
+    by_cases: list[Edit] = field(default_factory=list)
+    """The edits that a case can execute."""
+    on_import: dict[Edit, Set[str]] = field(default_factory=dict)
+    """Those that take effect by changing DTensor's tables, each with the ops of which one must then be checked."""
+    users: dict[Edit, Set[str]] = field(default_factory=dict)
+    """For an edit to a decomposition, the ops whose rules are derived from it."""
+    watched: list[str] = field(default_factory=list)
+    """`path:line` of the edited statements, of their readers, and of others nearby, by which paths are told apart."""
+    edited: int = 0
     """How many of `watched` are edited."""
-
-    @classmethod
-    def of(cls, edits: Edits, base: Registry, head: Registry, *, tables_differ: bool) -> "Coverage":
-        at_import = {*base.executed_on_import, *head.executed_on_import}
-        tables = {definition.name.partition("[")[0] for definition in (*base.definitions, *head.definitions)}
-        core = {side.definitions[index].name for side in (base, head) for index in side.core}
-        by_cases, on_import = [], []
-        for edit in edits.all:
-            is_in_rules = edit.at.path.startswith(_RULES)
-            if edit.function:
-                runs = {*edit.runs_at_head, *edit.runs_at_base}
-                is_early = (edit.is_registration and is_in_rules) or bool(runs & at_import)
-                on_import += [edit] if is_early else []
-                by_cases += [] if edit.is_registration and is_in_rules else [edit]
-            elif is_in_rules or (edit.binds & tables and not edit.binds & core):
-                on_import.append(edit)
-            else:
-                users = [(path, s) for name in sorted(edit.binds) for path, _, s in edits.mentions(name)]
-                lines, keys = tuple(f"{path}:{s.line}" for path, s in users), tuple(s.key for _, s in users)
-                by_cases.append(replace(edit, runs_at_head=lines, keys=keys))
-                on_import += [edit] if edit.binds & tables else []
-        if not tables_differ:  # The tables are as they were, so such an edit only moved something.
-            on_import = []
-        edited = dict.fromkeys(line for edit in by_cases for line in edit.runs_at_head)
-        around = (f"{edit.at.path}:{s.line}" for edit in by_cases for s in edits.statements_of(edit))
-        watched = list(edited | dict.fromkeys(around))[:_MOST_WATCHED]
-        return cls(by_cases, on_import, watched, min(len(edited), _MOST_WATCHED))
-
-    @property
-    def lines(self) -> set[SourceLine]:
-        return {edit.at for edit in self.by_cases + self.on_import}
-
-    @property
-    def has_deletions(self) -> bool:
-        return any(edit.runs_at_base for edit in self.by_cases)
+    watched_at_base: list[str] = field(default_factory=list)
 
     def executed_by(self, result: CaseResult) -> list[Edit]:
         """The edits that a case ran, then the deletions in the files that it entered."""
-        ran = {self.watched[line] for line in result.watched if line < self.edited}
-        entered = {self.watched[line].rpartition(":")[0] for line in result.watched if line < len(self.watched)}
-        edits = [edit for edit in self.by_cases if ran.intersection(edit.runs_at_head)]
-        return edits + [edit for edit in self.by_cases if edit.runs_at_base and edit.at.path in entered]
+        ran = {self.watched[line] for line in result.watched if line < len(self.watched)}
+        entered = {line.rpartition(":")[0] for line in ran}
+        edits = [edit for edit in self.by_cases if any(place.line in ran for place in edit.at_head)]
+        return edits + [edit for edit in self.by_cases if edit.at_base and edit.at.path in entered]
 
-    def unreached(self, at_head: Set[str], at_base: Set[str], *, checked_an_affected_op: bool) -> list[SourceLine]:
-        reached = {edit.at for edit in self.on_import if checked_an_affected_op}
-        reached |= {e.at for e in self.by_cases if at_head & set(e.runs_at_head) or at_base & set(e.runs_at_base)}
-        return sorted(self.lines - reached)
+    def _has_effect(self, place: Place, executed: Executed) -> bool:
+        if isinstance(place.statement.node, ast.Raise):
+            return place.line in executed.lines
+        return any(_is_read(place, lines, set()) for lines in executed.by_compared_cases)
+
+    def _attribute_is_read(self, place: Place, at_head: Executed) -> bool:
+        """Or it assigns none that the checked code reads. An attribute may outlast its case."""
+        assert self.edits
+        names = {name for name in place.statement.assigns if name.startswith(".")}
+        has_readers = False
+        for reader in (own for name in names for own in self.edits.mentions(name[1:]) if name in own.statement.reads):
+            if reader.line in at_head.lines:
+                return True
+            has_readers = True
+        return not has_readers
+
+    def why_without_effect(self, edit: Edit, at_head: Executed, at_base: Executed) -> WhyUncovered | None:
+        sides = [*((place, at_head) for place in edit.at_head), *((place, at_base) for place in edit.at_base)]
+        if any(
+            self._has_effect(*side) and (edit.outside or self._attribute_is_read(side[0], at_head)) for side in sides
+        ):
+            return None
+        if any(place.line in lines for place, executed in sides for lines in executed.by_compared_cases):
+            return "not read"
+        if any(place.line in executed.lines for place, executed in sides):
+            return "not compared"
+        if edit.outside:
+            return "not read"
+        return "not run" if any(_entry_of(place) in executed.lines for place, executed in sides) else "not entered"
+
+    def gaps(self, at_head: Executed, at_base: Executed, *, checked: Set[str], refused: Set[str]) -> "Gaps":
+        """`checked` and `refused` are ops: compared on some case, and refused by both trees on every case."""
+        reasons: dict[Edit, WhyUncovered | None] = {}
+        for edit in dict.fromkeys([*self.by_cases, *self.on_import]):
+            if edit in self.users and self.users[edit] & refused and not self.users[edit] & checked:
+                continue  # DTensor gets no rule from this decomposition.
+            is_in_a_table = bool(self.on_import.get(edit, set()) & checked)
+            reasons[edit] = None if is_in_a_table else self.why_without_effect(edit, at_head, at_base)
+        return Gaps(reasons)
 
 
-NO_EDITS = Coverage([], [], [], 0)
+@dataclass(frozen=True)
+class Gaps:
+    reasons: dict[Edit, WhyUncovered | None]
+    """Each edit that needs a case, with why it has had no effect."""
+
+    @property
+    def changed_lines(self) -> set[SourceLine]:
+        return {edit.at for edit in self.reasons}
+
+    @property
+    def unreached_lines(self) -> list[SourceLine]:
+        return sorted(self.changed_lines - {edit.at for edit, why in self.reasons.items() if why is None})
+
+    @property
+    def uncovered(self) -> list[Uncovered]:
+        by_function = defaultdict(list)
+        for edit, why in self.reasons.items():
+            by_function[edit.at.path, edit.name].append(why and Uncovered(name=edit.name, source=edit.at, why=why))
+        return [own[0] for own in by_function.values() if own[0] and all(own)]
+
+
+def _readers_of_a_definition(edit: Edit, edits: Edits) -> Iterator[Place]:
+    """The statements that show a use of what a module or a class defines, or of the functions that it hands on."""
+    assert edit.outside
+    own_functions, names = edits.functions_of(edit.at.path), {name.lstrip(".") for name in edit.outside.binds}
+    yield from (
+        place for name in sorted(names) for place in edits.mentions(name) if {name, f".{name}"} & place.statement.reads
+    )
+    yield from (place for place in own_functions if place.function.name.partition(".")[0] in names | edit.outside.reads)
+
+
+def _ops_tied_to(edit: Edit, affected: Affected, everything: Set[str]) -> Set[str]:
+    names = edit.outside.binds if edit.outside else {edit.function}
+    tied = {op for op, changed in affected.changed.items() if any(own.partition("[")[0] in names for own in changed)}
+    return tied or (everything if affected.core else affected.ops.keys())
+
+
+def _ops_by_function(registries: Collection[Registry]) -> dict[tuple[str, str], set[str]]:
+    ops = defaultdict(set)
+    for registry in registries:
+        for op, rule in registry.rules.items():
+            for used in (registry.definitions[at] for at in rule.uses):
+                if used.path.startswith(DECOMPOSITIONS):
+                    ops[used.path, used.name.partition(".<locals>")[0]].add(op)
+    return ops
+
+
+def _acts_on_import(edit: Edit, edits: Edits, ran_on_import: Set[str], core: Set[str]) -> bool:
+    """Whether it can show as a change to DTensor's tables. Running on import says nothing for a part of dispatch."""
+    if not edit.at.path.startswith((DTENSOR, *DECOMPOSITIONS)) or edit.function in core:
+        return False
+    if edit.outside and (not edit.at_head or any(edits.outside_readers(name) for name in edit.outside.binds)):
+        return True
+    is_registration = edit.is_registration and edit.at.path.startswith(_FILLS_TABLES)
+    return is_registration or any(place.line in ran_on_import for place in edit.places)
+
+
+def coverage_of(edits: Edits, affected: Affected, base: Registry, head: Registry) -> Coverage:
+    ran_on_import, every_op = {*base.executed_on_import, *head.executed_on_import}, set(head.overloads)
+    core = {side.definitions[at].name for side in (base, head) for at in side.core if side.definitions[at].entry}
+    derived = _ops_by_function([base, head]) if any(e.at.path.startswith(DECOMPOSITIONS) for e in edits.all) else {}
+    by_cases, on_import, users = [], dict[Edit, Set[str]](), dict[Edit, Set[str]]()
+    for edit in edits.all:
+        edit = replace(edit, at_head=list(_readers_of_a_definition(edit, edits))) if edit.outside else edit
+        needs_a_case = bool(edit.places or (edit.outside and edit.outside.is_an_action))
+        if edit.at.path.startswith(DECOMPOSITIONS):
+            users[edit] = {
+                op for own in edit.places for op in derived.get((own.path, own.function.name.rstrip("'")), ())
+            }
+            needs_a_case = bool(users[edit])
+        if _acts_on_import(edit, edits, ran_on_import, core):
+            if affected.ops or affected.core:
+                on_import[edit] = _ops_tied_to(edit, affected, every_op)
+            elif edit.at.path.startswith(_FILLS_TABLES):
+                needs_a_case = False  # The tables are as they were, so it has moved something at most.
+        if needs_a_case:
+            by_cases.append(edit)
+    edited = dict.fromkeys(place.line for edit in by_cases for place in edit.at_head)
+    readers = _with_their_readers(place for edit in by_cases for place in edit.at_head)
+    nearby = [f"{edit.at.path}:{own.line}" for edit in by_cases for own in edits.statements_of(edit)]
+    watched = dict.fromkeys([*edited, *list(dict.fromkeys(nearby))[:_MOST_WATCHED_FOR_PATHS], *readers])
+    at_base = _with_their_readers(place for edit in by_cases for place in edit.at_base)
+    return Coverage(edits, by_cases, on_import, users, list(watched), len(edited), at_base)
+
+
+NO_EDITS = Coverage()

@@ -1,34 +1,65 @@
-"""What a change does to DTensor's code, statement by statement. Comments, and code that only moved, are no edit."""
+"""What a change does to the checked code, statement by statement. Code that only moved is no edit."""
 
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from shardbot.review.change.statements import Function, Outside, Source, Statement, read_source
-from shardbot.trees.changes import DTENSOR, Change
+from shardbot.review.change.statements import Function, Outside, Source, Statement, read_source, syntax_of
+from shardbot.trees.changes import Change
+from shardbot_validator.protocol.checked_code import CHECKED_CODE, code_to_mark
 from shardbot_validator.protocol.report.findings import SourceLine
 
 _CONTEXT_LINES = 12
+_REGISTERS_NOTHING = re.compile(
+    r"(\w+\.)?(staticmethod|classmethod|property|setter|\w*cache\w*|contextmanager|overload)\b"
+)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False)
+class Place:
+    path: str
+    function: Function
+    statement: Statement
+
+    @property
+    def line(self) -> str:
+        """As a mark names it."""
+        return f"{self.path}:{self.statement.line}"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Edit:
     at: SourceLine
     """At head. For a deleted statement, the one that now stands there."""
     function: str = ""
-    """Empty outside any function."""
-    runs_at_head: tuple[str, ...] = ()
-    runs_at_base: tuple[str, ...] = ()
-    """`path:line` of the statements, any of which shows that the edit was executed."""
-    keys: tuple[str, ...] = ()
-    """Its own, and those of the statements that it replaces."""
+    """The outermost. Empty outside any function."""
+    at_head: list[Place] = field(default_factory=list)
+    at_base: list[Place] = field(default_factory=list)
+    """The statements, any of which shows that the edit was executed."""
+    replaced: list[Statement] = field(default_factory=list)
     approach: tuple[str, ...] = ()
     """The keys of the statements that lead up to it, the nearest first."""
-    binds: frozenset[str] = frozenset()
+    outside: Outside | None = None
     is_registration: bool = False
     """A decorator, which may do nothing but put the function in a table."""
+
+    @property
+    def places(self) -> list[Place]:
+        return self.at_head + self.at_base
+
+    @property
+    def keys(self) -> list[str]:
+        return [place.statement.key for place in self.places] + [own.key for own in self.replaced]
+
+    @property
+    def name(self) -> str:
+        """Of what is edited: its innermost function, or what it defines."""
+        if self.outside:
+            return min(self.outside.binds, default=f"line {self.at.line} of {self.at.path.rpartition('/')[2]}")
+        nesting = [name for place in self.places[:1] for name in place.statement.nesting]
+        return ".".join([self.function.rstrip("'"), *nesting])
 
 
 def _approach(function: Function, index: int) -> Iterator[str]:
@@ -40,76 +71,58 @@ def _approach(function: Function, index: int) -> Iterator[str]:
             yield earlier.key
 
 
-def _lines(path: str, statements: list[Statement]) -> tuple[str, ...]:
-    return tuple(f"{path}:{statement.line}" for statement in statements)
-
-
 def _in_function(path: str, old: Function | None, new: Function) -> Iterator[Edit]:
     before = old.statements if old else []
     if old and new.statements and (old.signature, old.decorators) != (new.signature, new.decorators):
         yield Edit(
             at=SourceLine(path, new.line),
             function=new.name,
-            runs_at_head=_lines(path, new.statements[:1]),
-            keys=tuple(statement.key for statement in new.statements[:1] + before[:1]),
+            at_head=[Place(path, new, new.statements[0])],
+            replaced=before[:1],
             is_registration=old.signature == new.signature,
         )
     was, now = ([(statement.text, statement.place) for statement in side] for side in (before, new.statements))
     for tag, old_start, old_end, start, end in difflib.SequenceMatcher(None, was, now, autojunk=False).get_opcodes():
         replaced = before[old_start:old_end]
-        old_keys = tuple(statement.key for statement in replaced)
         old_approach = tuple(_approach(old, old_start)) if old else ()
         for index in range(start, end) if tag != "equal" else ():
-            own = new.statements[index]
             yield Edit(
-                at=SourceLine(path, own.line),
+                at=SourceLine(path, new.statements[index].line),
                 function=new.name,
-                runs_at_head=_lines(path, [own]),
-                keys=(own.key, *old_keys[:1]),
+                at_head=[Place(path, new, new.statements[index])],
+                replaced=replaced[:1],
                 approach=(*_approach(new, index), *old_approach),
             )
         # What is left of a longer passage is deleted, though something else stands in part of its place.
-        if tag == "delete" or (tag == "replace" and len(replaced) > end - start + 1):
+        if old and (tag == "delete" or (tag == "replace" and len(replaced) > end - start + 1)):
             line = new.statements[min(end, len(new.statements) - 1)].line if new.statements else new.line
-            gone = replaced[end - start :]
-            yield Edit(
-                at=SourceLine(path, line),
-                function=new.name,
-                runs_at_base=_lines(path, gone),
-                keys=tuple(statement.key for statement in gone),
-                approach=old_approach,
-            )
+            gone = [Place(path, old, statement) for statement in replaced[end - start :]]
+            yield Edit(at=SourceLine(path, line), function=new.name, at_base=gone, approach=old_approach)
 
 
 class Edits:
     def __init__(self, change: Change) -> None:
-        self._change = change
-        paths = sorted(p for p in {*change.base, *change.head} if change.base.get(p) != change.head.get(p))
-        self._sources = {
-            path: (read_source(change.base.get(path, b"")), read_source(change.head.get(path, b"")))
-            for path in paths
-            if path.startswith("torch/")
+        self._change, self._marked = change, code_to_mark(change.changed)
+        self._files = {
+            path: sides
+            for path in sorted({*change.base, *change.head})
+            if path.startswith(CHECKED_CODE)
+            and len(set(sides := (change.base.get(path, b""), change.head.get(path, b"")))) > 1
         }
-        self._dtensor = {path: sides for path, sides in self._sources.items() if path.startswith(DTENSOR)}
+
+    @cached_property
+    def _sources(self) -> dict[str, tuple[Source, Source]]:
+        return {path: (read_source(old), read_source(new)) for path, (old, new) in self._files.items()}
 
     @property
     def only_comments(self) -> bool:
-        """In all of torch's Python."""
-        return all(old.meaning == new.meaning for old, new in self._sources.values())
-
-    @property
-    def files_outside_dtensor(self) -> list[str]:
-        return [
-            path
-            for path, (old, new) in self._sources.items()
-            if old.meaning != new.meaning and path not in self._dtensor
-        ]
+        return all(syntax_of(old) == syntax_of(new) for old, new in self._files.values())
 
     def _displaced(self, side: int) -> dict[str, Function]:
         """The functions that one side has in a file in which the other lacks them."""
         return {
             name: function
-            for sides in self._dtensor.values()
+            for sides in self._sources.values()
             for name, function in sides[side].functions.items()
             if name not in sides[1 - side].functions
         }
@@ -125,13 +138,19 @@ class Edits:
             lives_on = (
                 name in new.functions or name in added or any(f.digest == function.digest for f in added.values())
             )
-            if function.statements and not lives_on:
-                keys, lines = (function.statements[0].key,), _lines(path, function.statements[:1])
-                yield Edit(at=SourceLine(path, function.line), function=name, runs_at_base=lines, keys=keys)
+            if function.statements and not lives_on and self._is_referred_to(function):
+                entry = Place(path, function, function.statements[0])
+                yield Edit(at=SourceLine(path, function.line), function=name, at_base=[entry])
+
+    def _is_referred_to(self, deleted: Function) -> bool:
+        """By name, by Python itself, or by a table that a decorator put it in."""
+        name = deleted.name.rstrip("'").rpartition(".")[2]
+        is_registered = not all(map(_REGISTERS_NOTHING.match, deleted.decorators))
+        return name.endswith("__") or is_registered or any(self.mentions(name)) or bool(self.outside_readers(name))
 
     def _outside_functions(self, path: str, old: Source, new: Source) -> Iterator[Edit]:
         def texts(side: int) -> set[str]:
-            return {statement.text for sides in self._dtensor.values() for statement in sides[side].outside}
+            return {statement.text for sides in self._sources.values() for statement in sides[side].outside}
 
         def bound(source: Source) -> set[str]:
             return {name for statement in source.outside if statement.is_import for name in statement.binds}
@@ -142,12 +161,10 @@ class Edits:
         changed = [s for s in new.outside if s.text not in before and (not s.is_import or s.binds & rebound)]
         gone = [s for s in old.outside if s.text not in after and not s.is_import]
         for statement in changed:
-            yield from (
-                Edit(at=SourceLine(path, line), binds=statement.binds) for line in self._edited_in(path, statement)
-            )
+            yield from (Edit(at=SourceLine(path, line), outside=statement) for line in self._edited_in(path, statement))
         for statement in gone:
             if not any(statement.binds & other.binds for other in changed):
-                yield Edit(at=SourceLine(path, statement.line), binds=statement.binds)
+                yield Edit(at=SourceLine(path, statement.line), outside=statement)
 
     def _edited_in(self, path: str, statement: Outside) -> list[int]:
         """In a long table, the entry and not the first line."""
@@ -158,7 +175,7 @@ class Edits:
     def all(self) -> list[Edit]:
         return [
             edit
-            for path, (old, new) in self._dtensor.items()
+            for path, (old, new) in self._sources.items()
             for edit in (*self._of_functions(path, old, new), *self._outside_functions(path, old, new))
         ]
 
@@ -166,11 +183,8 @@ class Edits:
     def _text_lines(self) -> Mapping[str, tuple[dict[int, str], list[str]]]:
         """For each file, the edited text by its line at head, and the text around the edits."""
         found: dict[str, tuple[dict[int, str], list[str]]] = {}
-        for path in self._sources:
-            old, new = (
-                side.get(path, b"").decode(errors="replace").splitlines()
-                for side in (self._change.base, self._change.head)
-            )
+        for path, sides in self._files.items():
+            old, new = (side.decode(errors="replace").splitlines() for side in sides)
             edited, around = found[path] = {}, []
             for tag, old_start, old_end, start, end in difflib.SequenceMatcher(None, old, new).get_opcodes():
                 if tag != "equal":
@@ -198,18 +212,39 @@ class Edits:
 
     def statements_of(self, edit: Edit) -> list[Statement]:
         """Those of its function, at head."""
-        function = self._dtensor[edit.at.path][1].functions.get(edit.function)
+        function = self._sources[edit.at.path][1].functions.get(edit.function)
         return function.statements if function else []
 
-    def mentions(self, name: str) -> list[tuple[str, Function, Statement]]:
-        """The statements at head that use a name, with their files and functions."""
-        files = {
-            path: text for path, text in self._change.head.items() if path.startswith(DTENSOR) and name.encode() in text
-        }
-        return [
-            (path, function, statement)
-            for path, text in files.items()
-            for function in read_source(text).functions.values()
+    def functions_of(self, path: str) -> list[Place]:
+        """The first statement of each, at head."""
+        functions = self._sources[path][1].functions.values()
+        return [Place(path, function, function.statements[0]) for function in functions if function.statements]
+
+    def is_only_reworded(self, path: str, line: int, *, at_head: bool) -> bool:
+        """Whether the function at that line, though its file differs, does what it does in the other tree."""
+        sides = self._sources.get(path)
+        function = sides and sides[at_head].function_at(line)
+        other = sides and function and sides[not at_head].functions.get(function.name)
+        return bool(function and other and function.digest == other.digest)
+
+    def _sources_naming(self, name: str) -> Iterator[tuple[str, Source]]:
+        word = re.compile(rb"\b%b\b" % re.escape(name.encode()))
+        for path, text in sorted(self._change.head.items(), key=lambda file: file[0] not in self._files):
+            if path.startswith(self._marked) and name.encode() in text and word.search(text):
+                yield path, read_source(text)
+
+    def mentions(self, name: str) -> Iterator[Place]:
+        """The marked statements at head that use a name. Those of edited files come first, being parsed already."""
+        return (
+            Place(path, function, statement)
+            for path, source in self._sources_naming(name)
+            for function in source.functions.values()
             for statement in function.statements
             if name in statement.words
+        )
+
+    def outside_readers(self, name: str) -> list[Outside]:
+        """The statements at head that read a name on import."""
+        return [
+            own for _, source in self._sources_naming(name) for own in source.outside if {name, f".{name}"} & own.reads
         ]

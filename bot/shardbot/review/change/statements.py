@@ -9,34 +9,77 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
+
+from shardbot.review.change.meaning import is_text, stripped
 
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
+_UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 
-@dataclass(frozen=True)
+class Block(NamedTuple):
+    owner: ast.AST
+    kind: str
+
+
+def _names(node: ast.AST, use: type[ast.expr_context]) -> frozenset[str]:
+    """Variables, and attributes as `.name`."""
+    parts = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute) and type(part.ctx) is use)
+    return frozenset(part.id if isinstance(part, ast.Name) else f".{part.attr}" for part in parts)
+
+
+@dataclass(frozen=True, eq=False)
 class Statement:
-    line: int
-    last_line: int
-    """Of its own text, without the blocks that it holds."""
+    node: ast.stmt
+    """Without the blocks that it holds."""
     text: str
-    place: tuple[str, ...]
-    """The kinds of block that it is in, outermost first."""
-    key: str
+    blocks: tuple[Block, ...] = ()
+    """Those that it is in, within its outermost function."""
+    key: str = ""
     """The same in any version of the file in which its function has this statement."""
+
+    @property
+    def line(self) -> int:
+        return self.node.lineno
+
+    @cached_property
+    def place(self) -> tuple[str, ...]:
+        return tuple(block.kind for block in self.blocks)
+
+    @cached_property
+    def nesting(self) -> tuple[str, ...]:
+        """The names of the nested functions that it is in."""
+        return tuple(block.owner.name for block in self.blocks[1:] if isinstance(block.owner, ast.FunctionDef))
 
     @cached_property
     def words(self) -> set[str]:
         return set(re.findall(r"\w+", self.text))
 
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        updated = _names(self.node.target, ast.Store) if isinstance(self.node, ast.AugAssign) else frozenset()
+        return _names(self.node, ast.Load) | updated
 
-@dataclass(frozen=True)
+    @cached_property
+    def assigns(self) -> frozenset[str]:
+        """Empty unless that is all it does: storing an item changes an object that anyone may hold."""
+        if not isinstance(self.node, ast.Assign | ast.AugAssign | ast.AnnAssign):
+            return frozenset()
+        targets = ast.Tuple(self.node.targets if isinstance(self.node, ast.Assign) else [self.node.target])
+        stores_an_item = any(isinstance(part, ast.Subscript) for part in ast.walk(targets))
+        return frozenset() if stores_an_item else _names(targets, ast.Store)
+
+
+@dataclass(frozen=True, eq=False)
 class Function:
     name: str
     line: int
     signature: str
-    decorators: str
+    decorators: tuple[str, ...]
     statements: list[Statement]
     """With those of the functions that are nested in it."""
+    lines: range
+    """All of its text, with what needs no case."""
 
     @cached_property
     def digest(self) -> int:
@@ -52,24 +95,23 @@ class Outside:
     last_line: int
     text: str
     binds: frozenset[str] = frozenset()
+    reads: frozenset[str] = frozenset()
     is_import: bool = False
+    is_an_action: bool = False
+    """A call, or a store into a table: it names nothing that others could be seen to read."""
 
 
 @dataclass(frozen=True)
 class Source:
     functions: dict[str, Function] = field(default_factory=dict)
     outside: list[Outside] = field(default_factory=list)
-    meaning: str = ""
-    """Equal for two files that differ only in comments, docstrings and layout."""
-    parses: bool = True
 
     @cached_property
     def by_line(self) -> dict[int, tuple[Function, Statement]]:
         return {s.line: (function, s) for function in self.functions.values() for s in reversed(function.statements)}
 
-
-def _is_text(node: ast.AST) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
+    def function_at(self, line: int) -> Function | None:
+        return next((function for function in self.functions.values() if line in function.lines), None)
 
 
 def _signature(function: ast.FunctionDef) -> str:
@@ -79,76 +121,88 @@ def _signature(function: ast.FunctionDef) -> str:
     return repr(([argument and argument.arg for argument in named], defaults))
 
 
-def _own_text(node: ast.AST) -> str:
-    if isinstance(node, ast.FunctionDef):
-        return f"def {node.name}{_signature(node)}{list(map(ast.unparse, node.decorator_list))}"
-    if isinstance(node, ast.AnnAssign) and node.value:
-        return f"{ast.unparse(node.target)} = {ast.unparse(node.value)}"
+def _without_blocks(node: ast.stmt) -> ast.stmt:
     bare = copy.copy(node)
     vars(bare).update({name: [] for name in _BLOCKS if isinstance(getattr(node, name, None), list)})
+    return bare
+
+
+def _own_text(node: ast.stmt) -> str:
+    if isinstance(node, ast.FunctionDef):
+        return f"def {node.name}{_signature(node)}{list(map(ast.unparse, node.decorator_list))}"
     caught = [handler.type and ast.unparse(handler.type) for handler in getattr(node, "handlers", ())]
     matched = [
         (ast.unparse(case.pattern), case.guard and ast.unparse(case.guard)) for case in getattr(node, "cases", ())
     ]
-    return ast.unparse(bare) + (repr(caught + matched) if caught or matched else "")
+    return ast.unparse(_without_blocks(node)) + (repr(caught + matched) if caught or matched else "")
 
 
-def _within(node: ast.AST, place: tuple[str, ...]) -> Iterator[tuple[ast.stmt, tuple[str, ...]]]:
-    for block in _BLOCKS:
-        children = getattr(node, block, None)
-        for child in children if isinstance(children, list) else ():
-            if isinstance(child, ast.stmt) and not _is_text(child):
-                yield child, (*place, block)
-            yield from _within(child, (*place, block))
+def _children(node: ast.AST) -> Iterator[tuple[ast.AST, Block]]:
+    for kind in _BLOCKS:
+        children = getattr(node, kind, None)
+        yield from ((child, Block(node, kind)) for child in (children if isinstance(children, list) else ()))
+
+
+def _within(node: ast.AST, blocks: tuple[Block, ...]) -> Iterator[tuple[ast.stmt, tuple[Block, ...]]]:
+    for child, block in _children(node):
+        if isinstance(child, ast.stmt):
+            yield child, (*blocks, block)
+        yield from _within(child, (*blocks, block))
 
 
 def _function(node: ast.FunctionDef, name: str) -> Function:
     statements, seen = [], Counter[str]()
-    for statement, place in _within(node, ()):
-        text, inner = _own_text(statement), next(_within(statement, ()), None)
-        seen[text] += 1
-        last_line = max(statement.lineno, inner[0].lineno - 1) if inner else statement.end_lineno or statement.lineno
+    for statement, blocks in _within(node, ()):
+        seen[text := _own_text(statement)] += 1
         key = f"{name}:{zlib.crc32(text.encode()):x}:{seen[text]}"
-        statements.append(Statement(statement.lineno, last_line, text, place, key))
-    return Function(name, node.lineno, _signature(node), repr(list(map(ast.unparse, node.decorator_list))), statements)
+        statements.append(Statement(_without_blocks(statement), text, blocks, key))
+    lines = range(
+        min([node.lineno, *(own.lineno for own in node.decorator_list)]), (node.end_lineno or node.lineno) + 1
+    )
+    return Function(
+        name, node.lineno, _signature(node), tuple(map(ast.unparse, node.decorator_list)), statements, lines
+    )
 
 
-def _collect(body: list[ast.stmt], prefix: str, source: Source) -> None:
-    for node in body:
+def _collect(parent: ast.AST, prefix: str, source: Source) -> None:
+    for node, _ in _children(parent):
         if isinstance(node, ast.FunctionDef):
             name = prefix + node.name
             while name in source.functions:  # A property's setter, or an overload.
                 name += "'"
             source.functions[name] = _function(node, name)
-        elif isinstance(node, ast.ClassDef):
-            text = f"{_own_text(node)} {prefix}"
-            source.outside.append(Outside(node.lineno, node.lineno, text, frozenset([node.name])))
-            _collect(node.body, f"{prefix}{node.name}.", source)
-        elif isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 text, bound = f"{getattr(node, 'module', '')} {alias.name}", frozenset([alias.asname or alias.name])
                 source.outside.append(Outside(alias.lineno, alias.lineno, text, bound, is_import=True))
-        elif not _is_text(node):
-            names = (part for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store))
-            binds = (
-                frozenset(name.id for name in names)
-                if isinstance(node, ast.Assign | ast.AnnAssign)
-                else frozenset[str]()
-            )
+        elif isinstance(node, ast.stmt):
+            own = Statement(_without_blocks(node), f"{prefix}{_own_text(node)}")
+            binds = frozenset([node.name]) if isinstance(node, ast.ClassDef) else own.assigns
+            is_an_action = isinstance(node, ast.Expr | ast.Assign) and not binds
+            last_line = node.lineno if any(_children(node)) else node.end_lineno or node.lineno
             source.outside.append(
-                Outside(node.lineno, node.end_lineno or node.lineno, prefix + ast.unparse(node), binds)
+                Outside(node.lineno, last_line, own.text, binds, own.reads, is_an_action=is_an_action)
             )
+        _collect(node, f"{prefix}{node.name}." if isinstance(node, ast.ClassDef) else prefix, source)
 
 
 @functools.lru_cache(maxsize=256)
 def read_source(content: bytes) -> Source:
     try:
+        _collect(stripped(ast.parse(content)), "", source := Source())
+    except _UNREADABLE:
+        return Source(outside=[Outside(1, 1, repr(content))])
+    return source
+
+
+def syntax_of(content: bytes) -> str:
+    """Equal for two files that differ only in comments, docstrings and layout."""
+    try:
         module = ast.parse(content)
         for node in ast.walk(module):
             if isinstance(body := getattr(node, "body", None), list):
-                body[:] = [child for child in body if not _is_text(child)]
-        source = Source(meaning=ast.dump(module))
-        _collect(module.body, "", source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return Source(outside=[Outside(1, 1, repr(content))], meaning=repr(content), parses=False)
-    return source
+                body[:] = [child for child in body if not is_text(child)]
+        return ast.dump(module)
+    except _UNREADABLE:
+        return repr(content)

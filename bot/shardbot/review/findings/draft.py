@@ -12,7 +12,8 @@ from shardbot.review.findings.rule_changes import rule_changes
 from shardbot.review.planning.budget import Target
 from shardbot.review.planning.subjects import Subjects
 from shardbot.review.running.results import SubjectResults
-from shardbot_validator.protocol.report import Effort, Report, Run
+from shardbot.runner.server import TaskFailed
+from shardbot_validator.protocol.report import Effort, Report, Run, UndecidedKind
 from shardbot_validator.protocol.report.findings import Finding, OpResult, RuleChange
 
 
@@ -23,6 +24,7 @@ class Draft:
     run: Run
     options: Options
     undecided_because: str | None = None
+    undecided_kind: UndecidedKind | None = None
     notes: list[str] = field(default_factory=list)
     ops: list[OpResult] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -68,6 +70,7 @@ class Draft:
         return Report(
             verdict="undecided",
             undecided_because=self.undecided_because,
+            undecided_kind=self.undecided_kind,
             run=replace(self.run, seconds=round(time.monotonic() - self._started, 1)),
             ops=sorted(self.ops, key=lambda op: op.op),
             findings=sorted(self.findings, key=lambda found: found.op),
@@ -75,6 +78,9 @@ class Draft:
             effort=self.effort,
             notes=list(dict.fromkeys(self.notes)),
         )
+
+    def ended_by(self, failure: TaskFailed) -> Report:
+        return replace(self.report(), undecided_because=str(failure), undecided_kind=failure.undecided_kind)
 
     def decided(self, report: Report) -> Report:
         return decide(replace(report, run=self.report().run), xfails_block=self.options.xfails_block)

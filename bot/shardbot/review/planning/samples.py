@@ -1,6 +1,6 @@
 """What a build's plain ops say, recorded on demand and cached: OpInfo's calls, and the steps of decompositions.
 
-It runs in a tree without the commit's DTensor files, so one recording serves every commit on a build.
+It runs in a tree without the commit's checked code, so one recording serves every commit on a build.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
 from shardbot.runner.server import Server, ServerEnded, TaskFailed, parse, start_server
-from shardbot.trees.changes import DTENSOR
 from shardbot.trees.overlay import Tree, lay_out
+from shardbot_validator.protocol.checked_code import CHECKED_CODE
 from shardbot_validator.protocol.names import family
 from shardbot_validator.protocol.results import Json, RecordedCalls
 from shardbot_validator.protocol.scope import Scope
@@ -64,7 +64,7 @@ class Samples:
 
     @property
     def _plain_torch(self) -> object:
-        return self._tree.key("torch/", without=(DTENSOR,))
+        return self._tree.key("torch/", without=CHECKED_CODE)
 
     def _read_opinfos(self) -> dict[str, list[str]]:
         if (stored := self._cache.get(key := ("opinfos", self._plain_torch))) is None:
@@ -190,7 +190,9 @@ class Samples:
 @contextlib.contextmanager
 def open_samples(tree: Tree, options: Options, host: Host) -> Iterator[Samples]:
     outside = {
-        path: file for path, file in tree.files.items() if path.startswith("torch/") and not path.startswith(DTENSOR)
+        path: file
+        for path, file in tree.files.items()
+        if path.startswith("torch/") and not path.startswith(CHECKED_CODE)
     }
     files = {path: content for path, content in outside.items() if content is not None}
     with contextlib.ExitStack() as stack:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from shardbot.review.change.coverage import NO_EDITS, Coverage
+from shardbot.review.change.coverage import NO_EDITS, Coverage, Executed
 from shardbot.review.planning.budget import Round, Seen, Target, whole
 from shardbot.review.planning.plans import Planner
 from shardbot.review.planning.subjects import is_variant
@@ -17,6 +17,7 @@ from shardbot.review.running.trees import Trees
 from shardbot.runner.pool import each_done
 from shardbot.runner.server import TaskFailed
 from shardbot.runner.validator import Validator
+from shardbot_validator.protocol.report.findings import NEEDS_CUDA
 from shardbot_validator.protocol.results import Cases, Checked, Plan
 from shardbot_validator.protocol.subjects import is_op
 from shardbot_validator.protocol.tasks import FindMissing
@@ -40,8 +41,8 @@ class Checker:
     coverage: Coverage = NO_EDITS
     stored: StoredResults | None = None
     by_subject: dict[str, SubjectResults] = field(default_factory=dict)
-    executed_at_head: set[str] = field(default_factory=set)
-    executed_at_base: set[str] = field(default_factory=set)
+    executed_at_head: Executed = field(default_factory=Executed)
+    executed_at_base: Executed = field(default_factory=Executed)
     notes: list[str] = field(default_factory=list)
     _unplanned: set[str] = field(default_factory=set)
 
@@ -50,7 +51,7 @@ class Checker:
         on_cuda = {t.subject.name: counts.pop(t.subject.name) for t in chosen if t.subject.workload.needs_cuda}
         if self.trees.head.gpu:
             return self.planner.plan(counts) | self.planner.plan(on_cuda, "cuda")
-        unplanned = {name: Plan(cases=Cases(subject=name), why_empty="needs CUDA") for name in on_cuda}
+        unplanned = {name: Plan(cases=Cases(subject=name), why_empty=NEEDS_CUDA) for name in on_cuda}
         return self.planner.plan(counts) | unplanned
 
     def _steps(self, chosen: Round) -> Iterator[Cases]:
@@ -72,10 +73,12 @@ class Checker:
     def _on_base(self, base: Validator, work: list[Cases]) -> list[Checked | TaskFailed]:
         scope, host, how = self.planner.scope, self.planner.host, (self.planner.scope, base.speed_ups)
         # Only a run can show that the base executes the statements that the head deletes.
-        stored = None if self.coverage.has_deletions else self.stored
+        stored = None if self.coverage.watched_at_base else self.stored
         found: list[Checked | TaskFailed | None] = [stored.get(cases, how) if stored else None for cases in work]
         missing = [position for position, checked in enumerate(found) if checked is None]
-        fresh = check_all(base, [work[at] for at in missing], scope, [], host, "Checking the base")
+        fresh = check_all(
+            base, [work[at] for at in missing], scope, self.coverage.watched_at_base, host, "Checking the base"
+        )
         executed: dict[str, set[str]] = {}  # Steps share propagation, so each depends on all that its subject ran.
         for position, checked in zip(missing, fresh, strict=True):
             found[position] = checked
@@ -90,7 +93,7 @@ class Checker:
         if isinstance(checked, TaskFailed):
             own.why_incomplete = own.why_incomplete or f"{where}{checked}"
             return
-        (self.executed_at_head if at_head else self.executed_at_base).update(checked.executed)
+        (self.executed_at_head if at_head else self.executed_at_base).lines.update(checked.executed)
         own.seconds += checked.seconds if at_head else 0
         by_id = {case["id"]: case for case in cases.cases}
         for result in (result for result in checked.results if result.id in by_id):
@@ -101,7 +104,7 @@ class Checker:
                 own.why_incomplete = own.why_incomplete or f"{where}{result.problem}"
             elif result.status == "incorrect":
                 own.wrong[result.id] = cases.only([by_id[result.id]])
-            if result.watched and cases.device == "cpu":
+            if at_head and result.watched and cases.device == "cpu":
                 own.nearest.append((len(result.watched), cases.only([by_id[result.id]])))
         own.nearest = sorted(own.nearest, key=lambda entry: -entry[0])[:_NEAREST_KEPT]
 
@@ -114,6 +117,20 @@ class Checker:
             self._keep(cases, checked, at_head=True)
         for cases, checked in zip(work, later.result(), strict=True) if later else ():
             self._keep(cases, checked, at_head=False)
+        for cases in work:
+            self._note_the_compared(cases)
+
+    def _note_the_compared(self, cases: Cases) -> None:
+        """A case that only one tree refuses has shown what the change does."""
+        own, coverage = self.by_subject[cases.subject], self.coverage
+        sides = (
+            (own.head, coverage.watched, self.executed_at_head),
+            (own.base, coverage.watched_at_base, self.executed_at_base),
+        )
+        for name in (case["id"] for case in cases.cases):
+            ran = [(side.results[name], watched, executed) for side, watched, executed in sides if name in side.results]
+            for result, watched, executed in ran if any(result.compared for result, _, _ in ran) else ():
+                executed.by_compared_cases.add(frozenset(watched[at] for at in result.watched if at < len(watched)))
 
     def _share_for_the_gpu(self, work: list[Cases]) -> Iterator[Cases]:
         """Each functional op's first cases, and only those that the CPU has shown to be valid and right."""
@@ -140,7 +157,10 @@ class Checker:
         )
 
     def _has_unreached_edits(self) -> bool:
-        return any(line not in self.executed_at_head for line in self.coverage.watched[: self.coverage.edited])
+        edits = (edit for edit in self.coverage.by_cases if edit.at_head)
+        return any(
+            self.coverage.why_without_effect(edit, self.executed_at_head, self.executed_at_base) for edit in edits
+        )
 
     def _mutants(self, target: Target, seed: int) -> Iterator[Cases]:
         own = self.by_subject[target.subject.name]

@@ -1,15 +1,18 @@
 """Proves the harness on a tree before its answers are believed: a PR may move what shardbot relies on."""
 
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from shardbot.options import Options
 from shardbot.review.running.trees import Trees, one_tree
 from shardbot.runner.host import Host
 from shardbot.runner.server import ServerEnded, TaskFailed
 from shardbot.runner.validator import NEEDS_UPDATING, Validator
+from shardbot_validator.protocol.checked_code import DTENSOR
 from shardbot_validator.protocol.results import Cases
 from shardbot_validator.protocol.scope import Device, Scope
-from shardbot_validator.protocol.tasks import Check, Confirm, PlanSelfTest, ProveBasics, WriteUp
+from shardbot_validator.protocol.tasks import Check, Confirm, DigestLoaded, PlanSelfTest, ProveBasics, WriteUp
 
 _SMALLEST_SHARE_KEPT = 0.5
 
@@ -31,11 +34,22 @@ def _problem_with_cases(validator: Validator, cases: Cases) -> str | None:
     return None
 
 
+def _problem_with_files(validator: Validator) -> str | None:
+    tree = validator.tree
+    loaded = validator.run(DigestLoaded(sorted({*tree.build.checked_code, *tree.files})))
+    if not any(path.startswith(DTENSOR) for path in loaded):
+        return "it cannot tell which files DTensor came from"
+    for path, loaded_digest in loaded.items():
+        if (own := tree.read(path)) is None or hashlib.sha256(own).hexdigest() != loaded_digest:
+            return f"the {path} that it loaded is not its own"
+    return None
+
+
 def _problem(validator: Validator, device: Device) -> str | None:
     try:
         validator.run(ProveBasics())
         cases = validator.run(PlanSelfTest())
-        return _problem_with_cases(validator, Cases(subject=cases.subject, cases=cases.cases, device=device))
+        return _problem_with_files(validator) or _problem_with_cases(validator, replace(cases, device=device))
     except ServerEnded:
         raise
     except TaskFailed as failure:

@@ -12,8 +12,8 @@ from shardbot.digests import digest
 from shardbot.review.change.statements import read_source
 from shardbot.runner.cache import Cache
 from shardbot.runner.server import parse
-from shardbot.trees.changes import DTENSOR
 from shardbot.trees.overlay import Tree
+from shardbot_validator.protocol.checked_code import DTENSOR
 from shardbot_validator.protocol.results import Cases, Checked, Registry
 from shardbot_validator.protocol.subjects import is_op
 
@@ -48,7 +48,7 @@ class StoredResults:
             self._registry.rules.get(op) for op in (cases.subject, *sorted(self._decomposes_to.get(cases.subject, ())))
         ]
         uses = [
-            rule and (rule.own, sorted(self._registry.definitions[at].digest for at in rule.uses)) for rule in rules
+            rule and (rule.entries, sorted(self._registry.definitions[at].digest for at in rule.uses)) for rule in rules
         ]
         return "results", self._shared, uses, cases.subject, [case["id"] for case in cases.cases], cases.device, how
 
@@ -70,4 +70,5 @@ class StoredResults:
         for path, _, line in (place.rpartition(":") for place in executed):
             if found := self._source(path).by_line.get(int(line)):
                 functions.setdefault(path, {})[found[0].name] = found[0].digest
-        self._cache.put(self._key(cases, how), _Entry(replace(checked, executed=[]), functions))
+        results = [replace(result, watched=[]) for result in checked.results]
+        self._cache.put(self._key(cases, how), _Entry(replace(checked, results=results, executed=[]), functions))

@@ -11,6 +11,11 @@ from shardbot.runner.server import TaskFailed
 from shardbot.runner.validator import DoesNotImport, Slots, Validator, start_validator
 from shardbot.trees.changes import Change
 from shardbot.trees.overlay import Build, Tree, lay_out, move_onto_build
+from shardbot_validator.protocol.checked_code import DTENSOR, code_to_mark
+
+
+class DoesNotFit(TaskFailed):
+    undecided_kind = "does not fit the build"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +35,11 @@ class Trees:
 
 
 @contextlib.contextmanager
-def _opened(named: dict[str, Tree], options: Options, host: Host, *, with_marks: bool) -> Iterator[Trees]:
+def _opened(named: dict[str, Tree], options: Options, host: Host, *, marked: tuple[str, ...]) -> Iterator[Trees]:
     slots = Slots(host.jobs)
     with contextlib.ExitStack() as stack:
         *base, head = (
-            stack.enter_context(start_validator(name, tree, options, host, slots, with_marks=with_marks))
+            stack.enter_context(start_validator(name, tree, options, host, slots, marked=marked))
             for name, tree in named.items()
         )
         first, *others = named.values()
@@ -44,12 +49,12 @@ def _opened(named: dict[str, Tree], options: Options, host: Host, *, with_marks:
 
 
 @contextlib.contextmanager
-def one_tree(change: Change | None, options: Options, host: Host, *, with_marks: bool = False) -> Iterator[Trees]:
+def one_tree(change: Change | None, options: Options, host: Host, *, marked: tuple[str, ...] = ()) -> Iterator[Trees]:
     """The head of `change`, or the installed torch."""
     files, earlier = (change.head, change.base) if change else ({}, {})
     with (
         lay_out(Build.of(host.python), files, deleted=earlier) as tree,
-        _opened({"the tree": tree}, options, host, with_marks=with_marks) as trees,
+        _opened({"the tree": tree}, options, host, marked=marked) as trees,
     ):
         yield trees
 
@@ -67,7 +72,7 @@ def laid_out(change: Change, build: Build) -> Iterator[tuple[Tree, Tree]]:
 def _commits(change: Change, build: Build, options: Options, host: Host) -> Iterator[Trees]:
     with (
         laid_out(change, build) as (base, head),
-        _opened({"the base": base, "the head": head}, options, host, with_marks=True) as trees,
+        _opened({"the base": base, "the head": head}, options, host, marked=code_to_mark(change.changed)) as trees,
     ):
         trees.each[0].start().result()
         yield replace(trees, change=change)
@@ -82,7 +87,7 @@ def two_commits(change: Change, options: Options, host: Host) -> Iterator[Trees]
             trees = stack.enter_context(_commits(change, build, options, host))
         except DoesNotImport as failure:
             if (moved := move_onto_build(change, build)) is None:
-                raise TaskFailed(f"{failure}; and the change does not apply to the build's own files") from failure
+                raise DoesNotFit(f"{failure}; and the change does not apply to the build's own files") from failure
             note = f"On this build {failure}, so the change was applied to the build's own files."
             trees = replace(stack.enter_context(_commits(moved, build, options, host)), notes=[note])
         yield trees
@@ -93,6 +98,6 @@ def two_builds(base_python: str, head_python: str, options: Options, host: Host)
     with (
         lay_out(Build.of(base_python), {}) as base,
         lay_out(Build.of(head_python), {}) as head,
-        _opened({"the base": base, "the head": head}, options, host, with_marks=True) as trees,
+        _opened({"the base": base, "the head": head}, options, host, marked=(DTENSOR,)) as trees,
     ):
         yield trees

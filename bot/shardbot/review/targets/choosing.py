@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from shardbot.options import Options
-from shardbot.review.change.affected_ops import add_dependants, compare_registries, reached_ops
-from shardbot.review.change.coverage import NO_EDITS, Coverage
+from shardbot.review.change.affected_ops import add_dependants, compare_registries, reached_ops, without_rewording
+from shardbot.review.change.coverage import NO_EDITS, coverage_of
 from shardbot.review.change.edits import Edits
 from shardbot.review.planning.budget import Target
 from shardbot.review.planning.subjects import Origin, Subjects
@@ -24,6 +24,7 @@ def _together(first: Target, other: Target) -> Target:
         first,
         weight=stronger.weight,
         group=stronger.group,
+        required_by=first.required_by or other.required_by,
         at_least_one_step=first.at_least_one_step or other.at_least_one_step,
         needs_no_line=first.needs_no_line or other.needs_no_line,
     )
@@ -33,10 +34,11 @@ class Chooser:
     def __init__(self, trees: Trees, subjects: Subjects, options: Options) -> None:
         self._samples, self._subjects, self._options = trees.samples[0], subjects, options
         self._base, self._head = registries = [tree.registry for tree in trees.each]
+        self.edits = edits = Edits(trees.change) if trees.change else None
+        if edits:
+            registries = [without_rewording(own, edits, at_head=own is self._head) for own in registries]
         self.affected = compare_registries(*registries)
-        self.edits = Edits(trees.change) if trees.change else None
-        differ = bool(self.affected.ops or self.affected.core)
-        self.coverage = Coverage.of(self.edits, *registries, tables_differ=differ) if self.edits else NO_EDITS
+        self.coverage = coverage_of(edits, self.affected, *registries) if edits else NO_EDITS
 
     @cached_property
     def decompositions(self) -> dict[str, set[str]]:
@@ -45,18 +47,10 @@ class Chooser:
         traced = self._samples.decompositions(self._subjects.decomposed(self._samples))
         return {op: reached_ops(op, steps, ruled) for op, steps in traced.items()}
 
-    @cached_property
+    @property
     def anywhere(self) -> str | None:
         """Why no line can tie the change to a subject."""
-        if self.edits is None or self._options.all_registered:
-            return "every op is compared"
-        loaded = {*self._base.modules, *self._head.modules}
-        outside = [
-            path
-            for path in self.edits.files_outside_dtensor
-            if path in loaded and not path.startswith("torch/testing/")
-        ]
-        return f"{outside[0]} changed, which any op may use" if outside else None
+        return "every op is compared" if self.edits is None or self._options.all_registered else None
 
     def _everything(self) -> set[str]:
         return self._subjects.everything(self._samples)
@@ -77,8 +71,9 @@ class Chooser:
         if edits and (wanted := ranking.needs_index(self.coverage, self._base, self._head)):
             found += ranking.by_index(wanted, edits, index(), subjects, self._head, self._everything)
         if why := self.anywhere or (None if found else self.affected.core):
-            words, each = edits.nearby_words if edits else set(), edits is None or self._options.all_registered
+            words, each = edits.nearby_words if edits else set(), bool(self.anywhere)
             found += ranking.everywhere(why, self._everything(), subjects, self._head, words, each=each)
+        found += ranking.by_area(self.coverage, subjects)
         found += ranking.by_name(self.coverage, edits, subjects) if edits else []
         merged: dict[str, Target] = {}
         for target in found:
@@ -95,4 +90,4 @@ class Chooser:
             return replace(origin, source=entry)
         if executed := coverage.executed_by(result):
             return Origin(origin.name if culprit in self.affected.ops else executed[0].function, executed[0].at)
-        return replace(origin, source=coverage.on_import[0].at) if len(coverage.on_import) == 1 else origin
+        return replace(origin, source=next(iter(coverage.on_import)).at) if len(coverage.on_import) == 1 else origin

@@ -1,8 +1,9 @@
 """From a change to the subjects worth checking, and how strongly each is tied to it."""
 
+import ast
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from shardbot.review.change.affected_ops import Affected
@@ -11,11 +12,13 @@ from shardbot.review.change.edits import Edit, Edits
 from shardbot.review.planning.budget import MISSES_THE_EDIT, Target
 from shardbot.review.planning.subjects import Subjects, is_variant
 from shardbot.review.targets.index import Index, Statements, kinds, union
+from shardbot_validator.protocol.checked_code import ABOVE_DTENSOR, DECOMPOSITIONS, RULES
 from shardbot_validator.protocol.names import family, packet
-from shardbot_validator.protocol.results import Registry
-from shardbot_validator.protocol.subjects import is_op
+from shardbot_validator.protocol.results import Definition, Registry
+from shardbot_validator.protocol.subjects import OPERATIONS, is_op
 
 # Weights: a subject's share of the budget, against that of one that merely uses what changed.
+_WRITTEN_FOR_THE_FILE = 8.0
 _NAMED_IN_AN_EDIT = 4.0
 _TAKES_A_RARE_PATH = 4.0
 _OWN_RULE_CHANGED = 2.0
@@ -25,6 +28,7 @@ _STOOD_FOR_IN_THE_INDEX = 0.5
 """Times the weight of the op of its kind that the index ran."""
 _RARE_PATH_TAKERS = 4
 _CALLER_LEVELS = 3
+_ABOUT_RANDOMNESS = re.compile(r"(?<![a-z])(rand|rng)", re.IGNORECASE)
 
 
 def likeliest_first(names: set[str], words: set[str]) -> list[str]:
@@ -59,19 +63,39 @@ def by_registry(affected: Affected, subjects: Subjects, edits: Edits | None) -> 
             why=affected.ops[op],
             weight=weight,
             group=("decomposed",) if op in affected.through else (subjects[op].origin.name, is_named),
-            required_by=packet(op) if op in affected.own else None,
+            required_by=packet(op) if op in affected.own and op in subjects.registered else None,
             at_least_one_step=op in affected.own,
             needs_no_line=affected.through.get(op, op) in affected.by_tables,
         )
 
 
+def by_area(coverage: Coverage, subjects: Subjects) -> Iterator[Target]:
+    for name, workload in OPERATIONS.items():
+        if edit := next((edit for edit in coverage.by_cases if edit.at.path.startswith(workload.area)), None):
+            why = f"{edit.name} changed, which it is written to check"
+            yield Target(
+                subject=subjects[name], why=why, weight=_WRITTEN_FOR_THE_FILE, group=(name,), at_least_one_step=True
+            )
+
+
 def by_name(coverage: Coverage, edits: Edits, subjects: Subjects) -> Iterator[Target]:
     """Only a GPU runs the random subject, so the index, which is learnt on the CPU, cannot know what it executes."""
     for edit in coverage.by_cases:
-        own = [statement.text for statement in edits.statements_of(edit) if statement.line == edit.at.line]
-        if re.search(r"(?<![a-z])(rand|rng)", " ".join([edit.at.path, edit.function, *own]), re.IGNORECASE):
-            why = f"{edit.function or edit.at.path} changed, which is about random numbers"
-            yield Target(subject=subjects["dtensor.random"], why=why, weight=_OWN_RULE_CHANGED, at_least_one_step=True)
+        conditions = [
+            ast.unparse(block.owner.test)
+            for place in edit.places
+            for block in place.statement.blocks
+            if isinstance(block.owner, ast.If) and block.kind == "body"
+        ]
+        own = [] if edit.outside else [*conditions, *(place.statement.text for place in edit.places)]
+        if not edit.at.path.startswith((RULES, *DECOMPOSITIONS)) and _ABOUT_RANDOMNESS.search(
+            " ".join([edit.at.path, edit.name, *own])
+        ):
+            why = f"{edit.name} changed, which is about random numbers"
+            subject = subjects["dtensor.random"]
+            yield Target(
+                subject=subject, why=why, weight=_OWN_RULE_CHANGED, at_least_one_step=True, required_by=subject.name
+            )
             return
 
 
@@ -84,9 +108,9 @@ def _callers(name: str, edits: Edits, index: Index) -> Statements:
             for own in names
         }
         users = [user for own in sorted(short) for user in edits.mentions(own.rpartition(".")[2])]
-        bits = index.executed_among(statement.key for _, _, statement in users)
-        bits = bits or index.executed_among(function.statements[0].key for _, function, _ in users)
-        if bits or not (names := {function.name for _, function, _ in users} - names):
+        bits = index.executed_among(user.statement.key for user in users)
+        bits = bits or index.executed_among(user.function.statements[0].key for user in users)
+        if bits or not (names := {user.function.name for user in users} - names):
             return bits
     return 0
 
@@ -101,10 +125,19 @@ def _way_to(edit: Edit, edits: Edits, index: Index) -> tuple[Statements, Stateme
 
 def needs_index(coverage: Coverage, base: Registry, head: Registry) -> list[Edit]:
     """The edits that the registry cannot tie to ops: those in dispatch itself, and those that no rule uses."""
-    core = {side.definitions[at].name.partition(".<locals>")[0] for side in (base, head) for at in side.core}
-    in_rules = {d.name.partition(".<locals>")[0] for side in (base, head) for d in side.definitions if d.entry} - core
-    fill_tables = [edit for edit in coverage.on_import if edit.function and edit.function not in core]
-    return [edit for edit in coverage.by_cases if edit.function not in in_rules and edit not in fill_tables]
+
+    def functions(definitions: Iterable[Definition]) -> set[tuple[str, str]]:
+        return {(own.path, own.name.partition(".<locals>")[0]) for own in definitions if own.entry}
+
+    core = functions(side.definitions[at] for side in (base, head) for at in side.core)
+    in_rules = functions([*base.definitions, *head.definitions]) - core
+
+    def is_tied(edit: Edit) -> bool:
+        own = {(place.path, place.function.name) for place in edit.places}
+        return own <= in_rules or (edit in coverage.on_import and own.isdisjoint(core))
+
+    indexed = (edit for edit in coverage.by_cases if not edit.at.path.startswith((*ABOVE_DTENSOR, *DECOMPOSITIONS)))
+    return [edit for edit in indexed if not is_tied(edit)]
 
 
 def by_index(
@@ -136,7 +169,7 @@ def by_index(
     for name, steps in ran.items():
         nearest_edit = next(edit for edit, way in ways.items() if paths[name] & (way[0] or way[1]))
         is_exact = bool(paths[name] & exact)
-        where = nearest_edit.function or f"line {nearest_edit.at.line} of {nearest_edit.at.path.rpartition('/')[2]}"
+        where = nearest_edit.function or nearest_edit.name
         target = Target(
             subject=subjects[name],
             why=f"its cases {'execute' if is_exact else 'come near'} the change to {where}",
@@ -178,7 +211,7 @@ def everywhere(
 ) -> Iterator[Target]:
     """For a change that no line ties to any subject. With `each`, the budget leaves none out."""
     kind_of = {op: first for first, members in kinds(filter(is_op, names), registry).items() for op in members}
-    for name in likeliest_first(names, words):
+    for name in likeliest_first({name for name in names if each or not subjects[name].workload.area}, words):
         group = (kind_of.get(name, name),)
         yield Target(
             subject=subjects[name],

@@ -7,6 +7,19 @@ from shardbot_validator.protocol.report.findings import Finding, OpResult, RuleC
 from shardbot_validator.protocol.report.xfails import XfailDetails, XfailFlip
 
 Verdict = Literal["pass", "fail", "undecided"]
+UndecidedKind = Literal[
+    "not covered", "not checked", "lost", "does not import", "does not fit the build", "needs updating"
+]
+WhyUncovered = Literal["not entered", "not run", "not compared", "not read"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uncovered:
+    """An edited function or definition, none of whose edits took effect in a case that was compared."""
+
+    name: str
+    source: SourceLine
+    why: WhyUncovered
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +46,7 @@ class Effort:
     """How much of the change, and of the plan, a run covered."""
 
     changed_lines: int = 0
-    """Changed or deleted statements in DTensor. `Report.unreached_lines` has those that no case executed."""
+    """Changed or deleted statements of the checked code, other than messages."""
     cases: int = 0
     planned_cases: int = 0
     """The cases of the subjects that ran. More than `cases` where the budget made the run a sample."""
@@ -46,13 +59,20 @@ class Report:
     format: Literal[1] = 1
     verdict: Verdict
     undecided_because: str | None = None
+    undecided_kind: UndecidedKind | None = None
+    """None too where the run was cut short."""
+    concerns_dtensor: bool = True
+    """False for a change to nothing that DTensor uses."""
     run: Run
     ops: list[OpResult] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     rule_changes: list[RuleChange] = field(default_factory=list)
     effort: Effort = field(default_factory=Effort)
     unreached_lines: list[SourceLine] = field(default_factory=list)
-    """Changed lines that no case executed."""
+    """Changed lines that took effect in no case."""
+    uncovered_code: list[Uncovered] = field(default_factory=list)
+    unchecked_files: list[str] = field(default_factory=list)
+    """Changed Python files of torch outside the checked code."""
     uncovered_files: list[str] = field(default_factory=list)
     """Changed files that the trees cannot reflect, such as C++."""
     notes: list[str] = field(default_factory=list)

@@ -16,6 +16,7 @@ Excuse = Literal[
 RuleChangeKind = Literal["gained", "lost", "raises", "communication"]
 Position = Literal["before dim", "at dim", "after dim"]
 """Where a rule's first sharded input dim lies, against the op's `dim` argument."""
+NEEDS_CUDA = "needs CUDA"
 OWN_RULE_CHANGES = {"edited": "its rule changed", "added": "its rule is new", "removed": "its rule was removed"}
 """An op's `why`, where the change is to its own rule."""
 
