@@ -5,7 +5,6 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -264,7 +263,6 @@ os._exit(0) if rank else os.wait()
     assert "sum 3" in run(source, readable=Build.of(sys.executable).folders)
 
 
-@dataclass(frozen=True)
 class Idle(Task[None]):
     handler = "server.forking:die_with_parent"
 

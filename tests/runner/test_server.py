@@ -1,5 +1,4 @@
 import sys
-from dataclasses import dataclass
 
 import pytest
 
@@ -9,7 +8,6 @@ from shardbot.trees.overlay import Build, lay_out
 from shardbot_validator.protocol.tasks import Task
 
 
-@dataclass(frozen=True)
 class Run(Task[list[str]]):
     """Runs a script in the tree's folder, through a module that the server has imported."""
 

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -45,7 +44,6 @@ PyMODINIT_FUNC PyInit__C(void) { return PyModule_Create(&module); }
 }
 
 
-@dataclass(frozen=True)
 class Read(Task[str]):
     handler = "server.forking:pkgutil.resolve_name"
     in_server = True

@@ -1,7 +1,7 @@
 """What the bot may ask of a tree, and the type of each reply."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar, dataclass_transform
 
 from shardbot_validator.protocol.results import (
     Answer,
@@ -53,7 +53,7 @@ class Explained(Exception):
     kind: ClassVar[FailureKind] = "raised"
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True)
 class Task(Generic[Reply]):
     """Its fields are the keyword arguments of its handler. The bot validates the reply against `Reply`."""
 
@@ -62,8 +62,11 @@ class Task(Generic[Reply]):
     in_server: ClassVar[bool] = False
     """Runs in the server itself and not in a fork, so that later forks inherit what it loads."""
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclass(frozen=True)(cls)
 
-@dataclass(frozen=True)
+
 class ImportTree(Task[None]):
     handler = "server.importing:import_tree"
     in_server = True
@@ -71,7 +74,6 @@ class ImportTree(Task[None]):
     """Prefixes of the paths whose statements are to be marked."""
 
 
-@dataclass(frozen=True)
 class DigestLoaded(Task[dict[str, str]]):
     """For each of these paths whose module is loaded, the SHA-256 of the file that it came from."""
 
@@ -79,13 +81,11 @@ class DigestLoaded(Task[dict[str, str]]):
     paths: list[str]
 
 
-@dataclass(frozen=True)
 class LoadHarness(Task[None]):
     handler = "checks.harness:load"
     in_server = True
 
 
-@dataclass(frozen=True)
 class ImportLibrary(Task[None]):
     """`file` is where `module` must turn out to be. Source lines are given relative to `start`."""
 
@@ -97,14 +97,12 @@ class ImportLibrary(Task[None]):
     start: str
 
 
-@dataclass(frozen=True)
 class RecordExamples(Task[dict[str, list[list[Json]]]]):
     """For each of the library's ops, each call that its `examples()` makes, in several small forms."""
 
     handler = "library.samples:record_examples"
 
 
-@dataclass(frozen=True)
 class PlanOwnCases(Task[Plan]):
     handler = "library.planning:plan"
     op: str
@@ -113,42 +111,35 @@ class PlanOwnCases(Task[Plan]):
     scope: Scope
 
 
-@dataclass(frozen=True)
 class LoadPlanner(Task[None]):
     handler = "cases.planning:prepare"
     in_server = True
 
 
-@dataclass(frozen=True)
 class MayHaveGpu(Task[bool]):
     handler = "server.importing:may_have_a_gpu"
 
 
-@dataclass(frozen=True)
 class NameGpu(Task[str | None]):
     handler = "server.importing:gpu_name"
 
 
-@dataclass(frozen=True)
 class DescribeRegistry(Task[Registry]):
     handler = "registry.describing:describe"
 
 
-@dataclass(frozen=True)
 class ProveBasics(Task[None]):
     """Raises unless a backward op is recorded, and the rules of the commonest ops are found."""
 
     handler = "checks.self_test:prove_basics"
 
 
-@dataclass(frozen=True)
 class PlanSelfTest(Task[Cases]):
     """A case with a right rule, then one with a planted wrong rule."""
 
     handler = "checks.self_test:plan"
 
 
-@dataclass(frozen=True)
 class LoadOpInfos(Task[dict[str, list[str]]]):
     """Each OpInfo name, with the families of ops that it is written for."""
 
@@ -156,7 +147,6 @@ class LoadOpInfos(Task[dict[str, list[str]]]):
     in_server = True
 
 
-@dataclass(frozen=True)
 class Record(Task[dict[str, dict[str, RecordedCalls]]]):
     """For each OpInfo name, the calls of each op that it reaches."""
 
@@ -166,7 +156,6 @@ class Record(Task[dict[str, dict[str, RecordedCalls]]]):
     allow_composite: bool
 
 
-@dataclass(frozen=True)
 class TraceDecompositions(Task[dict[str, dict[str, list[str]]]]):
     """For each op, given its family's calls, the ops that each step of its decomposition calls."""
 
@@ -174,7 +163,6 @@ class TraceDecompositions(Task[dict[str, dict[str, list[str]]]]):
     recorded: dict[str, list[Json]]
 
 
-@dataclass(frozen=True)
 class PlanCases(Task[dict[str, Plan]]):
     """The first `counts[subject]` cases of each subject. `recorded` holds the calls of each op's family."""
 
@@ -185,7 +173,6 @@ class PlanCases(Task[dict[str, Plan]]):
     device: Device
 
 
-@dataclass(frozen=True)
 class Mutate(Task[Cases]):
     """New cases, each a step or two away from one of `near`."""
 
@@ -195,7 +182,6 @@ class Mutate(Task[Cases]):
     seed: int
 
 
-@dataclass(frozen=True)
 class Check(Task[list[Checked]]):
     handler = "checks.checking:check"
     batch: list[Cases]
@@ -204,7 +190,6 @@ class Check(Task[list[Checked]]):
     speed_ups: bool
 
 
-@dataclass(frozen=True)
 class FindMissing(Task[dict[str, str]]):
     """The rules that hold though DTensor lacks them, each with its condition or an empty text. Runs plain ops only."""
 
@@ -215,7 +200,6 @@ class FindMissing(Task[dict[str, str]]):
     scope: Scope
 
 
-@dataclass(frozen=True)
 class WriteUp(Task[list[list[Witness]]]):
     """For each case its smallest form and then itself, or nothing if it is not incorrect this time."""
 
@@ -225,7 +209,6 @@ class WriteUp(Task[list[list[Witness]]]):
     speed_ups: bool
 
 
-@dataclass(frozen=True)
 class Confirm(Task[list[Answer]]):
     """Writes each case's repro in this tree, and runs it on real ranks."""
 
@@ -233,7 +216,6 @@ class Confirm(Task[list[Answer]]):
     faults: list[tuple[Cases, Symptom]]
 
 
-@dataclass(frozen=True)
 class FindRules(Task[FoundRules]):
     """The general rules that a strategy could state. Runs plain ops only."""
 

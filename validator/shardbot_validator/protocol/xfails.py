@@ -72,7 +72,6 @@ class Index:
     """For each op, those that its decomposition calls on any sample."""
 
 
-@dataclass(frozen=True)
 class LoadTests(Task[Listing]):
     handler = "xfails.loading:load"
     in_server = True
@@ -80,7 +79,6 @@ class LoadTests(Task[Listing]):
     path: str
 
 
-@dataclass(frozen=True)
 class ReadMarks(Task[dict[str, Mark | None]]):
     """The marks on the tests of `ops` if the test file, and the modules that it takes lists from, held `sources`."""
 
@@ -91,13 +89,11 @@ class ReadMarks(Task[dict[str, Mark | None]]):
     ops: list[str]
 
 
-@dataclass(frozen=True)
 class RecordIndex(Task[Index]):
     handler = "xfails.reach:record"
     tests: list[str]
 
 
-@dataclass(frozen=True)
 class RunTest(Task[Result]):
     handler = "xfails.running:run_test"
     name: str

@@ -192,7 +192,7 @@ def _template() -> jinja2.Template:
         "contrast": contrast,
         "within": changes.within,
         "as_diff": _as_diff,
-        "line_ranges": coverage.line_ranges,
+        "left_out": lambda report, most: list(coverage.left_out(report, MARKDOWN, most)),
         "findings": summary.findings_in,
         "count_rules": summary.count_rules,
     }

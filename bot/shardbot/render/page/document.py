@@ -21,6 +21,7 @@ from shardbot.render.wording.quoting import PLAIN
 from shardbot_validator.protocol.report import Report
 from shardbot_validator.protocol.report.findings import Finding, RuleChange
 
+_MOST_NAMED = 200
 _NUMBER = re.compile(r"(-?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)|True|False)")
 
 
@@ -54,7 +55,8 @@ def render_page(report: Report, context: CommentContext = NO_CONTEXT) -> str:
             )
         ),
         checked=coverage.checked(report, PLAIN),
-        uncovered=coverage.uncovered(report, PLAIN, 20),
+        uncovered=coverage.uncovered(report, PLAIN, _MOST_NAMED),
+        left_out=coverage.left_out(report, PLAIN, _MOST_NAMED),
         sections={section: causes for section, causes in sections.items() if causes},
         blocks=changes.blocks_of(report),
         change_counts=Counter(change.change for change in summary.shown_changes(report)),
@@ -134,9 +136,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        summary.FILTERS, marked=_marked, stacked=_stacked, picture=picture_of, line_ranges=coverage.line_ranges
-    )
+    environment.filters.update(summary.FILTERS, marked=_marked, stacked=_stacked, picture=picture_of)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = {"style": _inline_asset("page.css"), "script": _inline_asset("page.js")}
     shared = {"titles": summary.TITLES, "signs": changes.SIGNS, "address": _address}

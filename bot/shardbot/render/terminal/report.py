@@ -159,14 +159,7 @@ def _not_checked(report: Report) -> Iterator[Text]:
         lines.append(f"{plural(left, 'op')} beyond the budget")
     if uncovered := coverage.uncovered(report, PLAIN, _MAX_LISTED):
         lines.append(f"not covered: {uncovered}")
-    if unreached := report.unreached_lines:
-        places = PLAIN.some(coverage.line_ranges(unreached), _MAX_LISTED)
-        lines.append(f"{plural(len(unreached), 'changed line')} that no case reached: {places}")
-    if files := report.uncovered_files:
-        names = PLAIN.some(files, _MAX_LISTED)
-        lines.append(f"{plural(len(files), 'changed file')} that the build cannot reflect: {names}")
-    if files := report.unchecked_files:
-        lines.append(f"outside the code that shardbot checks: {PLAIN.some(files, _MAX_LISTED)}")
+    lines += coverage.left_out(report, PLAIN, _MAX_LISTED)
     if lines:
         yield _line("Not checked", "bold yellow")
         yield from (_line(line, indent=2) for line in lines)

@@ -1,7 +1,7 @@
 """What a run checked, and what it did not."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from shardbot.render.wording.quoting import Quoting, and_list
 from shardbot.render.wording.summary import short_path, short_place
@@ -88,6 +88,16 @@ def unreached(report: Report, quote: Quoting) -> str:
     return quote.some([short_path(lines) for lines in line_ranges(others)], 3)
 
 
+def left_out(report: Report, quote: Quoting, most: int) -> Iterator[str]:
+    """A phrase for each part of the change that was not checked."""
+    parts = [
+        (len(report.unreached_lines), "changed line", "that no case reached", line_ranges(report.unreached_lines)),
+        (len(report.uncovered_files), "changed file", "that the build cannot reflect", report.uncovered_files),
+        (len(report.unchecked_files), "changed file", "outside the checked code", report.unchecked_files),
+    ]
+    return (f"{plural(count, noun)} {why}: {quote.some(names, most)}" for count, noun, why, names in parts if count)
+
+
 def not_checked(report: Report, quote: Quoting) -> str:
     """Every gap but the unreached lines, in one phrase. Empty if there is none."""
     reasons, details = unchecked_by_reason(report), report.xfail_details
@@ -99,7 +109,7 @@ def not_checked(report: Report, quote: Quoting) -> str:
     if report.uncovered_files:
         gaps.append(f"{quote.some(report.uncovered_files, 1, 'file')}, which the build cannot reflect")
     if report.unchecked_files:
-        gaps.append(f"{quote.some(report.unchecked_files, 1, 'file')}, outside the code that shardbot checks")
+        gaps.append(f"{quote.some(report.unchecked_files, 1, 'file')}, outside the checked code")
     if report.xfails_not_checked:
         gaps.append("xfail entries")
     elif details.unsettled or details.ops_not_run:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from shardbot.review.change.statements import Function, Outside, Source, Statement, read_source, syntax_of
+from shardbot.review.change.statements import Function, Outside, Source, Statement, read_source
 from shardbot.trees.changes import Change
+from shardbot.xfails.lists import code_digest
 from shardbot_validator.protocol.checked_code import CHECKED_CODE, code_to_mark
 from shardbot_validator.protocol.report.findings import SourceLine
 
@@ -116,7 +117,7 @@ class Edits:
 
     @property
     def only_comments(self) -> bool:
-        return all(syntax_of(old) == syntax_of(new) for old, new in self._files.values())
+        return all(code_digest(old) == code_digest(new) for old, new in self._files.values())
 
     def _displaced(self, side: int) -> dict[str, Function]:
         """The functions that one side has in a file in which the other lacks them."""

@@ -11,7 +11,7 @@ _CHANGES_ITS_OBJECT = re.compile(r"next|.*\.(pop\w*|append|add|remove|update|cle
 _MESSAGE_POSITIONS = {"torch._check": 1, "torch._assert": 1, "torch._check_value": 1, "torch._check_index": 1}
 
 
-def is_text(node: ast.AST) -> bool:
+def _is_text(node: ast.AST) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
 
 
@@ -33,7 +33,7 @@ class _Stripper(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
         call = node.value
         is_a_log_line = isinstance(call, ast.Call) and _WRITES_A_LINE.fullmatch(ast.unparse(call.func))
-        return None if is_text(node) or (is_a_log_line and not _has_effects(node)) else self.generic_visit(node)
+        return None if _is_text(node) or (is_a_log_line and not _has_effects(node)) else self.generic_visit(node)
 
     def visit_Pass(self, node: ast.Pass) -> None:
         return None

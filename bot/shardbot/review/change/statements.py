@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from shardbot.review.change.meaning import is_text, stripped
+from shardbot.review.change.meaning import stripped
 
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
-_UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 
 class Block(NamedTuple):
@@ -191,18 +190,6 @@ def _collect(parent: ast.AST, prefix: str, source: Source) -> None:
 def read_source(content: bytes) -> Source:
     try:
         _collect(stripped(ast.parse(content)), "", source := Source())
-    except _UNREADABLE:
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return Source(outside=[Outside(1, 1, repr(content))])
     return source
-
-
-def syntax_of(content: bytes) -> str:
-    """Equal for two files that differ only in comments, docstrings and layout."""
-    try:
-        module = ast.parse(content)
-        for node in ast.walk(module):
-            if isinstance(body := getattr(node, "body", None), list):
-                body[:] = [child for child in body if not is_text(child)]
-        return ast.dump(module)
-    except _UNREADABLE:
-        return repr(content)
