@@ -22,6 +22,7 @@ class Workload:
 
 OPERATIONS = {
     "dtensor.redistribute": Workload(recipe="redistribution:REDISTRIBUTE", cases=1200, step=100, milliseconds=12),
+    "dtensor.made_partials": Workload(recipe="made_partials:MADE_PARTIALS", cases=96, step=48),
     "dtensor.distribute_tensor": Workload(
         recipe="creation:DISTRIBUTE_TENSOR", cases=240, step=80, milliseconds=40, real_ranks=True
     ),

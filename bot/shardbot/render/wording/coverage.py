@@ -69,6 +69,8 @@ def checked(report: Report, quote: Quoting) -> str:
     reached = max(total - len(report.unreached_lines), 0)
     if reached == total == 1:
         return f"the changed line, by {what}"
+    if not reached:
+        return f"{what}, none of which covers a changed line"
     share = f"{reached:,} of the " if reached < total else "all "
     return f"{share}{plural(total, 'changed line')}, by {what}"
 

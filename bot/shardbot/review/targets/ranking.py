@@ -134,7 +134,8 @@ def needs_index(coverage: Coverage, base: Registry, head: Registry) -> list[Edit
 
     def is_tied(edit: Edit) -> bool:
         own = {(place.path, place.function.name) for place in edit.places}
-        return own <= in_rules or (edit in coverage.on_import and own.isdisjoint(core))
+        has_methods = any("." in name for _, name in own)  # They run wherever their object goes.
+        return (own <= in_rules and not has_methods) or (edit in coverage.on_import and own.isdisjoint(core))
 
     indexed = (edit for edit in coverage.by_cases if not edit.at.path.startswith((*ABOVE_DTENSOR, *DECOMPOSITIONS)))
     return [edit for edit in indexed if not is_tied(edit)]
