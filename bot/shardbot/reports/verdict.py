@@ -16,9 +16,11 @@ def _always_raises(op: OpResult) -> bool:
 def _unchecked(report: Report) -> str:
     """The names that had to be checked and were not, in any overload, with the reasons."""
     errors = {found.op: found.detail for found in report.findings if (found.kind, found.change) == ("refuses", None)}
-    why = {op.op: op.not_checked or (errors.get(op.op) if _always_raises(op) else None) for op in report.ops}
-    checked = {op.required_by for op in report.ops if why[op.op] is None}
-    reasons = {op.required_by: why[op.op] for op in report.ops if op.required_by and op.required_by not in checked}
+    reason_of = {op.op: op.not_checked or (errors.get(op.op) if _always_raises(op) else None) for op in report.ops}
+    checked = {op.required_by for op in report.ops if reason_of[op.op] is None}
+    reasons = {
+        op.required_by: reason_of[op.op] for op in report.ops if op.required_by and op.required_by not in checked
+    }
     return "; ".join(f"{name}: {why}" for name, why in list(reasons.items())[:5])
 
 

@@ -95,7 +95,7 @@ class Diff:
             checker.find_missing_rules([target for target in targets if target.required_by])
         self._engine.conclude(draft, checker, targets, self._new.so_far)
 
-    def _with_xfails(self, report: Report, targets: list[Target]) -> Report:
+    def _with_the_flips(self, report: Report, targets: list[Target]) -> Report:
         if self._trees.change is None:
             return replace(report, xfails_not_checked="built torches have no test files")
         if self._has_stopped:
@@ -117,7 +117,7 @@ class Diff:
         draft.effort = replace(draft.effort, subjects_left=len(targets) - len(draft.ops))
         self._engine.end(draft, checker)
         report = self._with_coverage(draft.report(), checker)
-        return self._with_xfails(report, targets) if report.concerns_dtensor else report
+        return self._with_the_flips(report, targets) if report.concerns_dtensor else report
 
     def _with_coverage(self, report: Report, checker: Checker) -> Report:
         refused = {

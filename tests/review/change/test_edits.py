@@ -2,6 +2,8 @@
 
 import pytest
 
+from shardbot.review.change.edits import Edits
+from shardbot.trees.changes import Change
 from tests.review.sources import PATH, SOURCE, edits
 
 
@@ -47,6 +49,9 @@ def test_a_constant_is_edited_by_its_name():
     assert [place.statement.line for place in change.mentions("LIMIT")] == [6, 8]
 
 
+HOOK = "class A:\n    def __hook__(self):\n        return 1\n"
+
+
 def body(*statements):
     return "def f(x):\n" + "".join(f"    {line}\n" for line in (*statements, "return x"))
 
@@ -62,7 +67,9 @@ def body(*statements):
         (body(), body("if logger.isEnabledFor(10):", "    logger.info('here')")),
         (body("y = g(x)"), body("y: Tensor", "y: Tensor = cast(Tensor, g(x))")),
         (body(), "if TYPE_CHECKING:\n    T = int\n" + body()),
-        (body() + "def unused():\n    return 1\n", body()),
+        (body() + "@torch.no_grad()\ndef unused():\n    return 1\n", body()),
+        (body() + "def f(x): ...\n", body() + "def f(x, y): ...\n"),
+        (body("_raise_with_print('no')"), body("_raise_with_print(f'not {x}')")),
     ],
 )
 def test_messages_log_lines_annotations_and_dead_code_need_no_case(base, head):
@@ -74,6 +81,10 @@ def test_messages_log_lines_annotations_and_dead_code_need_no_case(base, head):
     [
         (body("if x: raise ValueError('no')"), body("if x: raise NotImplementedError('no')")),
         (body("assert x, 'no'"), body("assert not x, 'no'")),
+        (HOOK, HOOK.replace("__hook__", "__renamed__")),
+        (HOOK, HOOK + "    def wait(self):\n        pass\n"),
+        (HOOK + "class B:\n    x = 1\n", "class A:\n    pass\n" + HOOK.replace("A", "B") + "    x = 1\n"),
+        ("@dataclass\nclass A:\n    x: int\n    y: int\n", "@dataclass\nclass A:\n    y: int\n    x: int\n"),
         (body(), body("logger.debug('%s', x.pop())")),
         (body("op = 'sum'", "g(op)"), body("op = 'max'", "g(op)")),
         (body("g(x)") + "def g(x):\n    return 1\n", body("g(x)")),
@@ -88,3 +99,13 @@ def test_what_only_looks_like_those_is_an_edit(base, head):
 def test_a_method_under_a_module_level_condition_is_a_function():
     source = "if available():\n    class Mesh:\n        def size(self):\n            return 1\n"
     assert [edit.name for edit in edits(source.replace("1", "2"), source).all] == ["Mesh.size"]
+
+
+def test_the_methods_of_a_deleted_class_that_nothing_names_need_no_case():
+    assert [edit.name for edit in edits(body(), body() + HOOK).all if edit.function] == []
+
+
+def test_a_deleted_function_that_only_fsdp_calls_is_not_dead():
+    caller = {"torch/distributed/fsdp/_fully_shard/_fsdp_param.py": b"def g():\n    return f(1)\n"}
+    change = Change(base_commit="", head_commit="", base={PATH: body().encode()} | caller, head=caller, changed=(PATH,))
+    assert [edit.name for edit in Edits(change).all] == ["f"]

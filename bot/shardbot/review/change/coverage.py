@@ -83,8 +83,8 @@ class Coverage:
             return place.line in executed.lines
         return any(_is_read(place, lines, set()) for lines in executed.by_compared_cases)
 
-    def _attribute_is_read(self, place: Place, at_head: Executed) -> bool:
-        """Or it assigns none that the checked code reads. An attribute may outlast its case."""
+    def _leaves_no_attribute_unread(self, place: Place, at_head: Executed) -> bool:
+        """Of those that the checked code reads at all. An attribute may outlast its case."""
         assert self.edits
         names = {name for name in place.statement.assigns if name.startswith(".")}
         has_readers = False
@@ -97,7 +97,8 @@ class Coverage:
     def why_without_effect(self, edit: Edit, at_head: Executed, at_base: Executed) -> WhyUncovered | None:
         sides = [*((place, at_head) for place in edit.at_head), *((place, at_base) for place in edit.at_base)]
         if any(
-            self._has_effect(*side) and (edit.outside or self._attribute_is_read(side[0], at_head)) for side in sides
+            self._has_effect(*side) and (edit.outside or self._leaves_no_attribute_unread(side[0], at_head))
+            for side in sides
         ):
             return None
         if any(place.line in lines for place, executed in sides for lines in executed.by_compared_cases):
@@ -134,10 +135,15 @@ class Gaps:
 
     @property
     def uncovered(self) -> list[Uncovered]:
-        by_function = defaultdict(list)
+        def function(edit: Edit) -> tuple[str, str, str]:
+            return edit.at.path, edit.function, edit.name  # A property's getter and setter share a name.
+
+        covered = {function(edit) for edit, why in self.reasons.items() if why is None}
+        found: dict[tuple[str, str, str], Uncovered] = {}
         for edit, why in self.reasons.items():
-            by_function[edit.at.path, edit.name].append(why and Uncovered(name=edit.name, source=edit.at, why=why))
-        return [own[0] for own in by_function.values() if own[0] and all(own)]
+            if why and function(edit) not in covered:
+                found.setdefault(function(edit), Uncovered(name=edit.name, source=edit.at, why=why))
+        return list(found.values())
 
 
 def _readers_of_a_definition(edit: Edit, edits: Edits) -> Iterator[Place]:

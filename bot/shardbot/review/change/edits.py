@@ -14,7 +14,8 @@ from shardbot_validator.protocol.report.findings import SourceLine
 
 _CONTEXT_LINES = 12
 _REGISTERS_NOTHING = re.compile(
-    r"(\w+\.)?(staticmethod|classmethod|property|setter|\w*cache\w*|contextmanager|overload)\b"
+    r"(\w+\.)?(staticmethod|classmethod|abstractmethod|property|setter|\w*cache\w*|contextmanager"
+    r"|overload|override|no_grad|no_type_check|deprecated)\b"
 )
 
 
@@ -65,10 +66,10 @@ class Edit:
 
 def _approach(function: Function, index: int) -> Iterator[str]:
     """Earlier statements of its own block and of the blocks around it."""
-    place = function.statements[index].place if index < len(function.statements) else ("body",)
+    place = function.statements[index].block_kinds if index < len(function.statements) else ("body",)
     for earlier in reversed(function.statements[:index]):
-        if earlier.place == place[: len(earlier.place)]:
-            place = earlier.place
+        if earlier.block_kinds == place[: len(earlier.block_kinds)]:
+            place = earlier.block_kinds
             yield earlier.key
 
 
@@ -82,7 +83,7 @@ def _in_function(path: str, old: Function | None, new: Function) -> Iterator[Edi
             replaced=before[:1],
             is_registration=old.signature == new.signature,
         )
-    was, now = ([(statement.text, statement.place) for statement in side] for side in (before, new.statements))
+    was, now = ([(statement.text, statement.block_kinds) for statement in side] for side in (before, new.statements))
     for tag, old_start, old_end, start, end in difflib.SequenceMatcher(None, was, now, autojunk=False).get_opcodes():
         replaced = before[old_start:old_end]
         old_approach = tuple(_approach(old, old_start)) if old else ()
@@ -94,11 +95,11 @@ def _in_function(path: str, old: Function | None, new: Function) -> Iterator[Edi
                 replaced=replaced[:1],
                 approach=(*_approach(new, index), *old_approach),
             )
-        # What is left of a longer passage is deleted, though something else stands in part of its place.
-        if old and (tag == "delete" or (tag == "replace" and len(replaced) > end - start + 1)):
+        gone = replaced[end - start :]  # Where two statements became one, nothing is gone.
+        if old and (tag == "delete" or len(gone) > 1):
             line = new.statements[min(end, len(new.statements) - 1)].line if new.statements else new.line
-            gone = [Place(path, old, statement) for statement in replaced[end - start :]]
-            yield Edit(at=SourceLine(path, line), function=new.name, at_base=gone, approach=old_approach)
+            places = [Place(path, old, statement) for statement in gone]
+            yield Edit(at=SourceLine(path, line), function=new.name, at_base=places, approach=old_approach)
 
 
 class Edits:
@@ -128,26 +129,41 @@ class Edits:
             if name not in sides[1 - side].functions
         }
 
+    def _renamed(self) -> dict[str, Function]:
+        """By new name, the functions whose old name nothing uses any more. A method must stay in its class."""
+        return {
+            name: old
+            for old in self._displaced(0).values()
+            for name, new in self._displaced(1).items()
+            if old.digest == new.digest and old.name != name
+            if self._is_gone(old.class_name) or (old.class_name == new.class_name and not self._is_called(old))
+        }
+
     def _of_functions(self, path: str, old: Source, new: Source) -> Iterator[Edit]:
-        removed, added = self._displaced(0), self._displaced(1)
+        removed, renamed = self._displaced(0), self._renamed()
         for name, function in new.functions.items():
-            renamed = next((f for f in removed.values() if f.digest == function.digest), None)
-            earlier = old.functions.get(name) or renamed or removed.get(name)
+            earlier = old.functions.get(name) or renamed.get(name) or removed.get(name)
             if not (earlier and earlier.digest == function.digest):
                 yield from _in_function(path, earlier, function)
+        living = {*new.functions, *self._displaced(1), *(function.name for function in renamed.values())}
         for name, function in old.functions.items():
-            lives_on = (
-                name in new.functions or name in added or any(f.digest == function.digest for f in added.values())
-            )
-            if function.statements and not lives_on and self._is_referred_to(function):
+            is_registered = not all(map(_REGISTERS_NOTHING.match, function.decorators))
+            if function.statements and name not in living and (is_registered or self._is_called(function)):
                 entry = Place(path, function, function.statements[0])
                 yield Edit(at=SourceLine(path, function.line), function=name, at_base=[entry])
 
-    def _is_referred_to(self, deleted: Function) -> bool:
-        """By name, by Python itself, or by a table that a decorator put it in."""
-        name = deleted.name.rstrip("'").rpartition(".")[2]
-        is_registered = not all(map(_REGISTERS_NOTHING.match, deleted.decorators))
-        return name.endswith("__") or is_registered or any(self.mentions(name)) or bool(self.outside_readers(name))
+    def _is_named(self, name: str) -> bool:
+        """Anywhere in the checked code at head."""
+        sources = (source for _, source in self._sources_naming(name, CHECKED_CODE))
+        return any(source.names(name) for source in sources)
+
+    def _is_gone(self, class_name: str) -> bool:
+        return bool(class_name) and not self._is_named(class_name)
+
+    def _is_called(self, function: Function) -> bool:
+        """Whether code at head may still call it by that name, as Python itself does a special method."""
+        name = function.name.rstrip("'").rpartition(".")[2]
+        return not self._is_gone(function.class_name) and (name.endswith("__") or self._is_named(name))
 
     def _outside_functions(self, path: str, old: Source, new: Source) -> Iterator[Edit]:
         def texts(side: int) -> set[str]:
@@ -157,7 +173,7 @@ class Edits:
             return {name for statement in source.outside if statement.is_import for name in statement.binds}
 
         moved = self._displaced(0).keys() & self._displaced(1).keys()
-        rebound = bound(old) & bound(new) - moved
+        rebound = (bound(old) & bound(new)) - moved
         before, after = texts(0), texts(1)
         changed = [s for s in new.outside if s.text not in before and (not s.is_import or s.binds & rebound)]
         gone = [s for s in old.outside if s.text not in after and not s.is_import]
@@ -223,22 +239,25 @@ class Edits:
 
     def is_only_reworded(self, path: str, line: int, *, at_head: bool) -> bool:
         """Whether the function at that line, though its file differs, does what it does in the other tree."""
-        sides = self._sources.get(path)
-        function = sides and sides[at_head].function_at(line)
-        other = sides and function and sides[not at_head].functions.get(function.name)
+        if path not in self._sources:
+            return False
+        old, new = self._sources[path]
+        here, there = (new, old) if at_head else (old, new)
+        function = here.function_at(line)
+        other = function and there.functions.get(function.name)
         return bool(function and other and function.digest == other.digest)
 
-    def _sources_naming(self, name: str) -> Iterator[tuple[str, Source]]:
+    def _sources_naming(self, name: str, within: tuple[str, ...]) -> Iterator[tuple[str, Source]]:
         word = re.compile(rb"\b%b\b" % re.escape(name.encode()))
         for path, text in sorted(self._change.head.items(), key=lambda file: file[0] not in self._files):
-            if path.startswith(self._marked) and name.encode() in text and word.search(text):
+            if path.startswith(within) and name.encode() in text and word.search(text):
                 yield path, read_source(text)
 
     def mentions(self, name: str) -> Iterator[Place]:
         """The marked statements at head that use a name. Those of edited files come first, being parsed already."""
         return (
             Place(path, function, statement)
-            for path, source in self._sources_naming(name)
+            for path, source in self._sources_naming(name, self._marked)
             for function in source.functions.values()
             for statement in function.statements
             if name in statement.words
@@ -247,5 +266,8 @@ class Edits:
     def outside_readers(self, name: str) -> list[Outside]:
         """The statements at head that read a name on import."""
         return [
-            own for _, source in self._sources_naming(name) for own in source.outside if {name, f".{name}"} & own.reads
+            own
+            for _, source in self._sources_naming(name, self._marked)
+            for own in source.outside
+            if {name, f".{name}"} & own.reads
         ]

@@ -12,7 +12,8 @@ _MESSAGE_POSITIONS = {"torch._check": 1, "torch._assert": 1, "torch._check_value
 
 
 def _is_text(node: ast.AST) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
+    """A docstring, or the `...` of a stub."""
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def _has_effects(node: ast.AST) -> bool:
@@ -58,6 +59,8 @@ class _Stripper(ast.NodeTransformer):
         self.generic_visit(node)
         name = ast.unparse(node.func) if isinstance(node.func, ast.Name | ast.Attribute) else ""
         node.args = node.args[: _MESSAGE_POSITIONS.get(name)]
+        if name.lstrip("_").startswith("raise_"):
+            node.args = [argument for argument in node.args if not _is_prose(argument)]
         return node.args[1] if name in ("cast", "typing.cast") and node.args[1:] else node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
@@ -67,7 +70,9 @@ class _Stripper(ast.NodeTransformer):
         return ast.copy_location(ast.Assign([node.target], node.value), node) if node.value else node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        passes = [own for own in node.body if isinstance(own, ast.Pass)]
         self.generic_visit(node)
+        node.body = node.body or [*passes]  # A method that does nothing may override one that does.
         read = {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)}
         read |= {name for part in ast.walk(node) if isinstance(part, ast.Global | ast.Nonlocal) for name in part.names}
         return _Leftovers(read).generic_visit(node)

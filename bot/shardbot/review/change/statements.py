@@ -14,6 +14,7 @@ from typing import NamedTuple
 from shardbot.review.change.meaning import stripped
 
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
+_HAS_ORDERED_FIELDS = re.compile("dataclass|NamedTuple|Enum")
 
 
 class Block(NamedTuple):
@@ -42,7 +43,7 @@ class Statement:
         return self.node.lineno
 
     @cached_property
-    def place(self) -> tuple[str, ...]:
+    def block_kinds(self) -> tuple[str, ...]:
         return tuple(block.kind for block in self.blocks)
 
     @cached_property
@@ -80,9 +81,17 @@ class Function:
     lines: range
     """All of its text, with what needs no case."""
 
+    @property
+    def class_name(self) -> str:
+        return self.name.rpartition(".")[0].rpartition(".")[2]
+
     @cached_property
     def digest(self) -> int:
-        parts = self.signature, self.decorators, [(statement.text, statement.place) for statement in self.statements]
+        parts = (
+            self.signature,
+            self.decorators,
+            [(statement.text, statement.block_kinds) for statement in self.statements],
+        )
         return zlib.crc32(repr(parts).encode())
 
 
@@ -109,6 +118,12 @@ class Source:
     def by_line(self) -> dict[int, tuple[Function, Statement]]:
         return {s.line: (function, s) for function in self.functions.values() for s in reversed(function.statements)}
 
+    def names(self, name: str) -> bool:
+        """Whether a statement reads it, or a statement outside functions defines it."""
+        in_functions = (statement for function in self.functions.values() for statement in function.statements)
+        is_outside = any({name, f".{name}"} & (own.reads | own.binds) for own in self.outside)
+        return is_outside or any(name in statement.words for statement in in_functions)
+
     def function_at(self, line: int) -> Function | None:
         return next((function for function in self.functions.values() if line in function.lines), None)
 
@@ -129,6 +144,9 @@ def _without_blocks(node: ast.stmt) -> ast.stmt:
 def _own_text(node: ast.stmt) -> str:
     if isinstance(node, ast.FunctionDef):
         return f"def {node.name}{_signature(node)}{list(map(ast.unparse, node.decorator_list))}"
+    if isinstance(node, ast.ClassDef) and _HAS_ORDERED_FIELDS.search(header := ast.unparse(_without_blocks(node))):
+        fields = (own for own in node.body if isinstance(own, ast.Assign | ast.AnnAssign))
+        return f"{header} {[sorted(_names(own, ast.Store)) for own in fields]}"
     caught = [handler.type and ast.unparse(handler.type) for handler in getattr(node, "handlers", ())]
     matched = [
         (ast.unparse(case.pattern), case.guard and ast.unparse(case.guard)) for case in getattr(node, "cases", ())
