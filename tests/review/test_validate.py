@@ -15,7 +15,7 @@ def test_squeeze_counts_as_in_pytorch():
 
 
 @on_the_reference_build
-def test_faults_of_the_release_are_found_and_an_op_that_needs_a_gpu_is_not_checked():
+def test_faults_of_the_release_are_found_and_attention_is_checked_with_no_gpu():
     ops = "cumsum,aten.mse_loss_backward.default,aten.slice.Tensor,aten.topk.default"
     ran = shardbot(
         "validate",
@@ -37,7 +37,9 @@ def test_faults_of_the_release_are_found_and_an_op_that_needs_a_gpu_is_not_check
         ("aten.topk.default", "wrong shape on a warm sharding cache"),
     } <= found
     assert ran.findings(op="aten.cumsum.default", kind="missing", rule="P(sum) -> P(sum)") == []  # Not with dtype=int.
-    assert ran.ops["aten._scaled_dot_product_flash_attention.default"]["not_checked"] == "needs CUDA"
+    attention = ran.ops["aten._scaled_dot_product_flash_attention.default"]
+    assert (attention["not_checked"], attention["stood_in"], attention["correct"] > 0) == (None, True, True)
+    assert "stood in for CUDA's in aten._scaled_dot_product_flash_attention." in " ".join(ran.stdout.split())
     status, printed = run_repro(ran.findings(op="aten.cumsum.default", kind="incorrect", detail="wrong values")[0])
     assert status == 1
     assert "MISMATCH" in printed

@@ -26,7 +26,7 @@ def _steps(engine: Engine) -> list[Cases]:
     ops = kinds(filter(is_op, everything), engine.trees.head.registry)
     names = [*ops, *sorted(name for name in everything if not is_op(name))]
     workloads = {name: engine.subjects[name].workload for name in names}
-    workloads = {name: load for name, load in workloads.items() if not (load.needs_cuda or load.area)}
+    workloads = {name: load for name, load in workloads.items() if load.is_in_the_index}
     counts = {name: load.step if is_op(name) else load.cases for name, load in workloads.items()}
     return [
         plan.cases.only(plan.cases.cases[start : start + workloads[name].step])

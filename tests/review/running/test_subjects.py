@@ -24,6 +24,7 @@ _broadcast = mesh_broadcast
 mesh_broadcast = lambda *args, group_src=0, **kwargs: _broadcast(*args, **kwargs)""",
     "parallel/style.py": """
 ColwiseParallel._prepare_output_fn = staticmethod(lambda _, local, m, y, mesh: y.to_local() if local else y)""",
+    "_random.py": "_calc_shard_linear_idx = lambda *args: 0",
     "_dtensor_spec.py": """
 _equal = DTensorSpec._check_equals
 DTensorSpec._check_equals = lambda a, b, skip_shapes=False: skip_shapes or _equal(a, b)""",
@@ -65,7 +66,7 @@ def test_the_self_test_passes_with_its_speed_ups(released):
     assert (self_test(Trees(head=released, samples=[])), released.speed_ups) == (None, True)
 
 
-@pytest.mark.parametrize("subject", [name for name, workload in OPERATIONS.items() if not workload.needs_cuda])
+@pytest.mark.parametrize("subject", OPERATIONS)
 def test_each_subject_runs_and_the_repro_of_a_right_case_says_right(released, subject):
     cases = first_cases(released, subject, 1 if subject == "dtensor.compile" else 12)
     checked = check(released, cases)
@@ -76,10 +77,6 @@ def test_each_subject_runs_and_the_repro_of_a_right_case_says_right(released, su
     assert set(released.run(Confirm([(cases.only([case]), symptom) for case in right]))) == {"right"}
 
 
-def test_the_random_subject_has_a_plan_though_only_a_gpu_can_run_it(released):
-    assert len(first_cases(released, "dtensor.random", 48).cases) == 48
-
-
 @pytest.mark.parametrize(
     ("subject", "count"),
     [
@@ -87,6 +84,7 @@ def test_the_random_subject_has_a_plan_though_only_a_gpu_can_run_it(released):
         ("dtensor.distribute_tensor", 30),
         ("dtensor.parallel_styles", 40),
         ("dtensor.compile", 36),
+        ("dtensor.random", 4),
     ],
 )
 def test_a_planted_fault_is_found_and_its_repro_shows_it_there_alone(released, faulty, subject, count):

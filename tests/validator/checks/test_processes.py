@@ -16,7 +16,7 @@ def die_the_first_time(file):
 def test_ranks_that_fall_silent_are_asked_again(tmp_path):
     def ask():
         start_afresh()
-        with RankProcesses(2, "cpu", die_the_first_time, lambda answer: False) as ranks:
+        with RankProcesses(2, die_the_first_time, lambda answer: False) as ranks:
             return ranks.ask(tmp_path / "died")
 
     assert in_a_fork(ask, 300) == ["answered", "answered"]

@@ -37,7 +37,7 @@ def job(_):
 def test_every_rank_learns_the_first_wrong_op():
     def launch():
         start_afresh()
-        with RankProcesses(2, "cpu", job, lambda answer: False) as ranks:
+        with RankProcesses(2, job, lambda answer: False) as ranks:
             return ranks.ask(None, compiles=True)
 
     (seen, op, rule, message), other = in_a_fork(launch, 600)

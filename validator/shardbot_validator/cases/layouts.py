@@ -14,6 +14,14 @@ LAYOUTS = {
     "channels_last": "{0}.contiguous(memory_format=torch.channels_last)",
 }
 """`expanded` repeats the first row, so the whole tensor must be laid out before it is split."""
+BROADCASTS = {
+    "expanded": LAYOUTS["expanded"],
+    "expanded over heads": "{0}[:, :1].expand({0}.shape)",
+    "expanded over batch and heads": "{0}[:1, :1].expand({0}.shape)",
+    "expanded over rows": "{0}[:, :1, :1].expand({0}.shape)",
+}
+"""The layouts that repeat values. Only attention's bias is given all of them."""
+SOURCES = LAYOUTS | BROADCASTS
 
 
 def fits(layout: str, tensor: Any) -> bool:
@@ -24,7 +32,7 @@ def fits(layout: str, tensor: Any) -> bool:
 
 @functools.cache
 def _function(layout: str) -> Callable[[Any], Any]:
-    return eval(f"lambda tensor: {LAYOUTS[layout].format('tensor')}", {"torch": torch})  # type: ignore[no-any-return]
+    return eval(f"lambda tensor: {SOURCES[layout].format('tensor')}", {"torch": torch})  # type: ignore[no-any-return]
 
 
 def laid_out(tensor: Any, layout: str) -> Any:

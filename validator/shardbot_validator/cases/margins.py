@@ -13,9 +13,9 @@ _FAR_FROM_SAMPLES = 100
 
 
 class WithMargins:
-    def __init__(self, tensors: Iterable[Any], device: str, *, high: bool = False) -> None:
+    def __init__(self, tensors: Iterable[Any], *, high: bool = False) -> None:
         """`high` picks one of two fillings. A valid call gives the same result with both."""
-        self.tensors = [tensor.to(device, copy=True) for tensor in tensors]
+        self.tensors = [tensor.clone() for tensor in tensors]
         self._margins = []
         width = max((tensor.numel() for tensor in self.tensors), default=0)
         for index, tensor in enumerate(self.tensors):

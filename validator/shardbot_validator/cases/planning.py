@@ -11,6 +11,7 @@ from shardbot_validator.cases.ops.case import load_op_cases
 from shardbot_validator.cases.ops.placing import op_cases
 from shardbot_validator.cases.ops.selection import Selector
 from shardbot_validator.cases.programs import Case
+from shardbot_validator.cases.stand_ins import standing_in
 from shardbot_validator.cases.subjects import RECIPES
 from shardbot_validator.internals.ops import overload
 from shardbot_validator.protocol.results import Cases, Json, Plan
@@ -47,8 +48,9 @@ def _plan(subject: str, count: int, recorded: list[Json], scope: Scope, device: 
     selector = None
     if is_op(subject):
         selector = Selector(overload(subject), list(map(Call.from_json, recorded)), scope, device)
-    stream = _distinct(op_cases(selector, scope)) if selector else RECIPES[subject].cases(scope)
-    cases = list(itertools.islice(stream, count))
+    with standing_in(subject):
+        stream = _distinct(op_cases(selector, scope)) if selector else RECIPES[subject].cases(scope)
+        cases = list(itertools.islice(stream, count))
     why_empty = None if cases else selector.why_empty if selector else "no case fits the world size"
     return Plan(cases=store(subject, cases, device), is_whole=len(cases) < count, why_empty=why_empty)
 
@@ -60,4 +62,5 @@ def plan(counts: dict[str, int], recorded: dict[str, list[Json]], scope: Scope, 
 def mutate(near: Cases, count: int, seed: int) -> Cases:
     rng, parents = random.Random(seed), load(near)
     tries = (rng.choice(parents).neighbour(rng) for _ in range(4 * count))
-    return store(near.subject, itertools.islice(_distinct(filter(None, tries)), count))
+    with standing_in(near.subject):
+        return store(near.subject, itertools.islice(_distinct(filter(None, tries)), count))

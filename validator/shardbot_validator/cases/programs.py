@@ -33,9 +33,14 @@ IMPORTS = {
     **dict.fromkeys(("ColwiseParallel", "RowwiseParallel", "SequenceParallel"), f"{_DTENSOR}.parallel"),
     **dict.fromkeys(("PrepareModuleInput", "PrepareModuleInputOutput", "PrepareModuleOutput"), f"{_DTENSOR}.parallel"),
     **dict.fromkeys(("loss_parallel", "parallelize_module"), f"{_DTENSOR}.parallel"),
+    **dict.fromkeys(("contextmanager", "suppress"), "contextlib"),
+    "combinations": "itertools",
+    "patch": "unittest.mock",
+    "_random": _DTENSOR,
     "_StridedShard": f"{_DTENSOR}.placement_types",
     "mark_unbacked": "torch._dynamo.decorators",
-    "tree_leaves": "torch.utils._pytree",
+    **dict.fromkeys(("tree_leaves", "tree_map_only"), "torch.utils._pytree"),
+    "TorchDispatchMode": "torch.utils._python_dispatch",
 }
 """What a program may name besides `torch`, `dist` and `aten`, with the module of each."""
 SETTING = ("mesh", "sibling", "rank")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardbot_validator.cases.gpu import kernels_on
 from shardbot_validator.cases.margins import WithMargins
 from shardbot_validator.cases.programs import Judged, Program
 from shardbot_validator.cases.values import identical, magnitude
@@ -13,17 +14,18 @@ from shardbot_validator.internals.ops import marking_uninitialised_memory, tree_
 _MAX_OUTPUT_ELEMENTS = 50_000
 
 
-def run_plain(program: Program, tensors: list[Any], rank: int = 0) -> list[Any]:
+def run_plain(program: Program, tensors: list[Any], rank: int = 0, device: str = "cpu") -> list[Any]:
     """It may write to `tensors`."""
     inputs = [program.laid_out(name, tensor) for name, tensor in zip(program.inputs, tensors, strict=True)]
-    result = program.plain(inputs, {"rank": rank})
+    with kernels_on(device):
+        result = program.plain(inputs, {"rank": rank})
     results = [result] if torch.is_tensor(result) else tree_leaves(result)
     return [output.detach().cpu() if torch.is_tensor(output) else output for output in results]
 
 
 @functools.lru_cache(maxsize=512)
 def _expected(program: Program, device: str, rank: int) -> list[Any]:
-    return run_plain(program, [tensor.to(device, copy=True) for tensor in program.inputs.values()], rank)
+    return run_plain(program, [tensor.clone() for tensor in program.inputs.values()], rank, device)
 
 
 def expected_outputs(program: Program, device: str, rank: int = 0) -> list[Any]:
@@ -31,10 +33,10 @@ def expected_outputs(program: Program, device: str, rank: int = 0) -> list[Any]:
     return _expected(program, device, rank if program.plain.setting else 0)
 
 
-def _alike(left: Any, right: Any) -> bool:
+def alike(left: Any, right: Any) -> bool:
     """Allows for another order of summation, which a deterministic kernel may use."""
     if not (torch.is_tensor(left) and left.is_floating_point() and left.shape == right.shape):
-        return False
+        return identical(left, right)
     return bool(torch.allclose(left.double(), right.double(), rtol=0.01, atol=0.01 * magnitude(left), equal_nan=True))
 
 
@@ -53,7 +55,7 @@ def _judged(output: Any, marked: Any) -> Judged:
         return "values"
     if _is_marked(marked):
         return "shape"
-    if not _alike(output, marked):
+    if not alike(output, marked):
         raise ValueError("its result depends on memory outside its arguments")
     return "values"
 
@@ -62,8 +64,8 @@ def what_is_defined(program: Program, device: str, *, is_random: bool) -> tuple[
     """The outputs, and how much of each to judge. Raises if the program is invalid, even where torch does not."""
 
     def run(*, high: bool) -> list[Any]:
-        inputs = WithMargins(program.inputs.values(), device, high=high)
-        outputs = run_plain(program, inputs.tensors)
+        inputs = WithMargins(program.inputs.values(), high=high)
+        outputs = run_plain(program, inputs.tensors, device=device)
         if inputs.were_written():
             raise ValueError("it writes past the end of a tensor")
         return outputs

@@ -12,6 +12,7 @@ from shardbot_validator.checks.processes import RankProcesses, Silent
 from shardbot_validator.checks.ranks import calls_compile, forget_earlier_calls, prepare_to_compile
 from shardbot_validator.checks.repro import write_repro
 from shardbot_validator.internals.dtensor import restoring_tables
+from shardbot_validator.internals.ops import withdraw_kernels
 from shardbot_validator.protocol.results import Answer, Cases, Symptom
 
 
@@ -32,6 +33,8 @@ def _on_a_rank(source: str) -> Answer:
     except Exception:
         traceback.print_exc()
         return "raises"
+    finally:
+        withdraw_kernels(script.values())
 
 
 def _together(answers: list[Any]) -> Answer:
@@ -44,16 +47,13 @@ def confirm(faults: list[tuple[Cases, Symptom]]) -> list[Answer]:
     with contextlib.ExitStack() as stack:
 
         @functools.cache
-        def group(size: int, device: str) -> RankProcesses:
-            return stack.enter_context(RankProcesses(size, device, _on_a_rank, lambda answer: answer == "raises"))
+        def group(size: int) -> RankProcesses:
+            return stack.enter_context(RankProcesses(size, _on_a_rank, lambda answer: answer == "raises"))
 
         scripts = []
         for stored, symptom in faults:
             [case] = planning.load(stored)
-            scripts.append((case.mesh.world_size, stored.device, write_repro(case, symptom, "", stored.device)))
-        if any(calls_compile(source) for _, _, source in scripts):
+            scripts.append((case.mesh.world_size, write_repro(case, symptom, "", stored.device)))
+        if any(calls_compile(source) for _, source in scripts):
             prepare_to_compile()
-        return [
-            _together(group(size, device).ask(source, compiles=calls_compile(source)))
-            for size, device, source in scripts
-        ]
+        return [_together(group(size).ask(source, compiles=calls_compile(source))) for size, source in scripts]

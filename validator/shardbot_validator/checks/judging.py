@@ -12,6 +12,7 @@ from shardbot_validator.cases.programs import Case
 from shardbot_validator.cases.reference import expected_outputs
 from shardbot_validator.checks import excuses
 from shardbot_validator.checks.comparison import NO_OUTPUT, WRONG_COUNT, WRONG_VALUES, differing, spec_problem
+from shardbot_validator.checks.on_a_gpu import NotForTheGpu, for_the_gpu
 from shardbot_validator.checks.rank import Failure, Held
 from shardbot_validator.checks.ranks import Ran, Ranks, Threads
 from shardbot_validator.protocol.placement import Mesh, R, label
@@ -155,9 +156,11 @@ def _excuse(case: OpCase, ranks: Ranks, wrong: Judgement) -> Excuse | None:
 def judge(case: Case, ranks: Ranks) -> Judgement:
     device = ranks.device if isinstance(case, OpCase) else "cpu"
     try:
+        if isinstance(case, OpCase) and device == "cuda":
+            case = replace(case, program=for_the_gpu(case.program))
         expected_outputs(case.program, device)
     except Exception as error:
-        lacks_kernel = isinstance(error, NotImplementedError) or (device == "cuda" and "on CPU" in str(error))
+        lacks_kernel = isinstance(error, NotImplementedError | NotForTheGpu)
         problem = "the plain op has no kernel here" if lacks_kernel else f"the plain twin raises {type(error).__name__}"
         failure = Failure(f"{problem}: {error}"[:200], "no kernel" if lacks_kernel else "ours")
         return _failed(failure, Judgement("no result", Ran(case.labels)))

@@ -11,7 +11,6 @@ from multiprocessing.connection import Connection, wait
 from types import TracebackType
 from typing import Any, cast
 
-import torch
 import torch.distributed as dist
 
 from shardbot_validator.protocol.tasks import Explained
@@ -32,12 +31,10 @@ class Silent:
     """In place of the answer of a rank that died, or never answered."""
 
 
-def _serve(rank: int, size: int, device: str, store: str, parent: Connection, answer: Callable[[Any], Any]) -> None:
+def _serve(rank: int, size: int, store: str, parent: Connection, answer: Callable[[Any], Any]) -> None:
     die_with_parent()
     try:
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
-        if device == "cuda":
-            torch.cuda.set_device(0)  # Or a mesh would look for one GPU per rank.
         parent.send_bytes(pickle.dumps(None))
         while True:
             # Plain pickle, since multiprocessing's own would put each tensor in shared memory.
@@ -51,8 +48,8 @@ def _serve(rank: int, size: int, device: str, store: str, parent: Connection, an
 class RankProcesses:
     """One group serves many requests. It starts anew after an error that may have left a collective half done."""
 
-    def __init__(self, size: int, device: str, answer: Callable[[Any], Any], is_error: Callable[[Any], bool]) -> None:
-        self._size, self._device, self._answer, self._is_error = size, device, answer, is_error
+    def __init__(self, size: int, answer: Callable[[Any], Any], is_error: Callable[[Any], bool]) -> None:
+        self._size, self._answer, self._is_error = size, answer, is_error
         self._processes: list[Any] = []
         self._ranks: list[Connection] = []
         self._folder = tempfile.TemporaryDirectory()
@@ -70,7 +67,7 @@ class RankProcesses:
         store = f"{self._folder.name}/{self._starts}"
         for rank in range(self._size):
             ours, theirs = context.Pipe()
-            arguments = (rank, self._size, self._device, store, theirs, self._answer)
+            arguments = (rank, self._size, store, theirs, self._answer)
             self._processes.append(context.Process(target=_serve, args=arguments))
             self._processes[-1].start()
             theirs.close()

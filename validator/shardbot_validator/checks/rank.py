@@ -72,10 +72,10 @@ def _is_ours(error: BaseException) -> bool:
     return is_own or (error.__cause__ is not None and _is_ours(error.__cause__))
 
 
-def make_setting(mesh: Mesh, rank: int, device: str) -> dict[str, Any]:
+def make_setting(mesh: Mesh, rank: int) -> dict[str, Any]:
     """All ranks must call it together."""
     source = "\n".join(mesh.source)
-    exec(source, namespace := namespace_for(source) | {"DEVICE": device})
+    exec(source, namespace := namespace_for(source) | {"DEVICE": "cpu"})
     return {"mesh": namespace["mesh"], "sibling": namespace.get("sibling"), "rank": mesh.position(rank)}
 
 

@@ -9,8 +9,10 @@ from typing import Any, Protocol
 import torch
 
 from shardbot_validator.cases import planning
+from shardbot_validator.cases.gpu import kernels_on
 from shardbot_validator.cases.pieces import REDUCTIONS
 from shardbot_validator.cases.programs import Case
+from shardbot_validator.cases.stand_ins import standing_in
 from shardbot_validator.checks.processes import RankProcesses, Silent
 from shardbot_validator.checks.rank import Failure, Held, RankRun, make_setting
 from shardbot_validator.internals import dtensor, sharing
@@ -38,6 +40,7 @@ class Ran:
 
 class Ranks(Protocol):
     device: Device
+    """Where kernels run. Meshes are always on the CPU."""
 
     def run(self, case: Case) -> Ran: ...
 
@@ -56,13 +59,8 @@ def _world(size: int) -> World:
 
 
 @functools.cache
-def _settings(mesh: Mesh, device: Device) -> list[dict[str, Any]]:
-    def make(rank: int) -> dict[str, Any]:
-        if device == "cuda":
-            torch.cuda.set_device(0)  # Or the mesh would look for one GPU per rank.
-        return make_setting(mesh, rank, device)
-
-    return _raising(_world(mesh.world_size).run(make))
+def _settings(mesh: Mesh) -> list[dict[str, Any]]:
+    return _raising(_world(mesh.world_size).run(functools.partial(make_setting, mesh)))
 
 
 def _raising(results: list[Any]) -> list[Any]:
@@ -77,13 +75,13 @@ class Threads:
         self.device, self._collectives = device, collectives
 
     def run(self, case: Case, around: Around = contextlib.nullcontext) -> Ran:
-        world, settings = _world(case.mesh.world_size), _settings(case.mesh, self.device)
+        world, settings = _world(case.mesh.world_size), _settings(case.mesh)
         # Some of DTensor's caches change its decisions, and a case must not depend on those that ran before it.
         dtensor.clear_caches()
 
         def on_rank(rank: int) -> RankRun:
             dtensor.clear_sharding_cache()
-            with around():
+            with kernels_on(self.device), around():
                 return RankRun(case, settings[rank])
 
         runs = world.run(on_rank, collectives=self._collectives)
@@ -103,8 +101,8 @@ class Threads:
 
 
 @functools.cache
-def _own_setting(mesh: Mesh, device: Device) -> dict[str, Any]:
-    return make_setting(mesh, torch.distributed.get_rank(), device)
+def _own_setting(mesh: Mesh) -> dict[str, Any]:
+    return make_setting(mesh, torch.distributed.get_rank())
 
 
 def calls_compile(source: str) -> bool:
@@ -126,7 +124,7 @@ def prepare_to_compile() -> None:
 
 def _in_a_process(stored: Cases) -> tuple[list[str], list[Held] | Failure, set[str]]:
     [case] = planning.load(stored)
-    setting = _own_setting(case.mesh, stored.device)
+    setting = _own_setting(case.mesh)
     forget_earlier_calls("".join(case.program.body))
     with dtensor.restoring_tables():
         run = RankRun(case, setting)
@@ -143,7 +141,7 @@ class Processes:
 
         def start(size: int) -> RankProcesses:
             return stack.enter_context(
-                RankProcesses(size, device, _in_a_process, lambda a: bool(a) and isinstance(a[1], Failure))
+                RankProcesses(size, _in_a_process, lambda a: bool(a) and isinstance(a[1], Failure))
             )
 
         self._group = functools.cache(start)
@@ -173,4 +171,5 @@ def ranks_for(cases: Cases, *, speed_ups: bool, collectives: bool = True) -> Ite
     if speed_ups:
         sharing.share_propagation()
     sharing.forget_all_but(cases.subject)
-    yield Threads(cases.device, collectives=collectives)
+    with standing_in(cases.subject):
+        yield Threads(cases.device, collectives=collectives)

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from shardbot_validator.cases.layouts import LAYOUTS
+from shardbot_validator.cases.gpu import KERNELS_ON_THE_GPU
+from shardbot_validator.cases.layouts import SOURCES
 from shardbot_validator.cases.ops.calls import literal
 from shardbot_validator.cases.programs import IMPORTS, Case, names_in
+from shardbot_validator.cases.stand_ins import stand_in_source
 from shardbot_validator.checks import comparison
 from shardbot_validator.internals import library
 from shardbot_validator.protocol.placement import PLAIN, as_source
@@ -19,7 +21,7 @@ import os
 import sys
 import tempfile
 {imports}
-RANKS, DEVICE = {ranks}, "{device}"
+RANKS, DEVICE = {ranks}, "cpu"
 
 {definitions}
 
@@ -29,7 +31,7 @@ def mismatch():
 
 
 def main(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{{store}}", rank=rank, world_size=RANKS){set_device}
+    dist.init_process_group("gloo", init_method=f"file://{{store}}", rank=rank, world_size=RANKS)
     found = mismatch()
     if found:
         print(f"MISMATCH on rank {{rank}}: {{found}}", flush=True)
@@ -40,7 +42,7 @@ def main(rank, store):
 if __name__ == "__main__":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory() as folder:
-        context = torch.multiprocessing.get_context("{start_method}")
+        context = torch.multiprocessing.get_context("fork")
         ranks = [context.Process(target=main, args=(rank, f"{{folder}}/store")) for rank in range(RANKS)]
         for process in ranks:
             process.start()
@@ -97,33 +99,36 @@ if len(set(seen)) > 1:
 """,
 }
 
-_ONTO_THE_CPU = """\
-if isinstance(actual, DTensor):  # gloo cannot gather CUDA tensors.
-    local = actual.to_local().cpu()
-    actual = DTensor.from_local(local, mesh, actual.placements, shape=actual.shape, stride=actual.stride())
-else:
-    actual = torch.as_tensor(actual).cpu()
-expected = torch.as_tensor(expected).cpu()"""
+_FLOAT8_AS_BYTES = '''\
+class Float8AsBytes(TorchDispatchMode):
+    """NCCL gathers float8, and gloo does not."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented
+        if str(op).endswith("all_gather_into_tensor.default") and "float8" in str(args[0].dtype):
+            return op(args[0].view(torch.uint8), *args[1:]).view(args[0].dtype)
+        return op(*args, **kwargs or {})'''
 
 
-def _tensor(tensor: Any, device: str) -> str:
+def _tensor(tensor: Any) -> str:
     is_default = tensor.dtype in (torch.float32, torch.int64, torch.bool) and tensor.numel()
-    options = ("" if is_default else f", dtype={tensor.dtype}") + ("" if device == "cpu" else ", device=DEVICE")
+    options = "" if is_default else f", dtype={tensor.dtype}"
     if not tensor.numel():
         return f"torch.empty({list(tensor.shape)}{options})"
     return f"torch.tensor({literal(tensor.tolist())}{options})"
 
 
-def _inputs(case: Case, device: str) -> list[str]:
+def _inputs(case: Case) -> list[str]:
     lines, program = [], case.program
     for (name, whole), placements, pieces in zip(program.inputs.items(), case.placements, case.pieces, strict=True):
-        lay_out = LAYOUTS[program.layouts.get(name, "contiguous")].format
-        lines.append(f"{name} = {_tensor(whole, device)}")
+        lay_out = SOURCES[program.layouts.get(name, "contiguous")].format
+        lines.append(f"{name} = {_tensor(whole)}")
         lines += [f"{name} = {lay_out(name)}"] if name in program.layouts else []
         if PLAIN in placements:
             lines.append(f"{name}_ = {name}.clone()")
         elif name in program.layouts or any(placement.is_partial for placement in placements):
-            lines.append(f"mine = [{', '.join(_tensor(piece, device) for piece in pieces)}][rank]")
+            lines.append(f"mine = [{', '.join(map(_tensor, pieces))}][rank]")
             sizes = f"shape={name}.shape, stride={name}.stride()"
             lines.append(f"{name}_ = DTensor.from_local({lay_out('mine')}, mesh, {as_source(placements)}, {sizes})")
         else:
@@ -133,14 +138,12 @@ def _inputs(case: Case, device: str) -> list[str]:
     return lines
 
 
-def _comparison(case: Case, symptom: Symptom, device: str) -> list[str]:
+def _comparison(symptom: Symptom) -> list[str]:
     relative, absolute = float(symptom.relative_tolerance), float(symptom.absolute_tolerance)
     close = f"torch.allclose(actual, expected, rtol={relative:g}, atol={absolute:g}, equal_nan=True)"
     lines, index = [], int(symptom.output)
     if symptom.is_one_of_several and symptom.problem != comparison.WRONG_COUNT:
         lines.append(f"actual, expected = tree_leaves(actual)[{index}], tree_leaves(expected)[{index}]")
-    if device == "cuda" and symptom.problem == comparison.WRONG_VALUES:
-        lines += [*(line.replace("DEVICE", '"cpu"') for line in case.mesh.source), _ONTO_THE_CPU]
     return [
         *lines,
         _CHECKS[symptom.problem].replace("SAME", close if relative else "torch.equal(actual, expected)").rstrip(),
@@ -155,9 +158,10 @@ def _imports(code: str) -> str:
     for module in library.imported:
         is_plain = module.replace(".", "_").isidentifier()
         lines.append(f"\n{f'import {module}' if is_plain else f'__import__({module!r})'}  # Must be on PYTHONPATH.")
-    standard = [line for line in lines if line.startswith("from math")]
+    standard = [line for line in lines if line.startswith("from ") and not line.startswith("from torch")]
+    others = [line for line in lines if line not in standard]
     aten = "\naten = torch.ops.aten" if "aten" in names_in(code) else ""
-    return "\n".join([*standard, "\nimport torch\nimport torch.distributed as dist", *lines[len(standard) :], aten])
+    return "\n".join([*standard, "\nimport torch\nimport torch.distributed as dist", *others, aten])
 
 
 def write_repro(case: Case, symptom: Symptom, title: str, device: str) -> str:
@@ -165,22 +169,22 @@ def write_repro(case: Case, symptom: Symptom, title: str, device: str) -> str:
     has_twin = program.twin is not None
     functions = [program.distributed.source("call"), *([program.plain.source("plain")] if has_twin else [])]
     placed = ", ".join([*(f"{name}_" for name in program.inputs), *program.distributed.setting])
-    steps = [
-        *_inputs(case, device),
-        f"actual = call({placed})",
-        f"expected = {'plain' if has_twin else 'call'}({program.plain.parameters})",
-        *_comparison(case, symptom, device),
-    ]
+    calls = [f"actual = call({placed})", f"expected = {'plain' if has_twin else 'call'}({program.plain.parameters})"]
+    preludes = [stand_in_source(case.subject), program.prelude.strip()]
+    if device == "cuda":
+        calls = ["with KernelsOnTheGpu():", *(f"    {line}" for line in calls)]
+        preludes.append(KERNELS_ON_THE_GPU.strip())
+    if any("float8" in str(tensor.dtype) for tensor in program.inputs.values()):
+        calls = ["with Float8AsBytes():", *(f"    {line}" for line in calls)]
+        preludes.append(_FLOAT8_AS_BYTES)
+    steps = [*_inputs(case), *calls, *_comparison(symptom)]
     position = [f"rank = {case.mesh.position_source}"] if "rank" in names_in("\n".join(steps)) else []
     check = "\n".join([*case.mesh.source, *position, *steps])
-    definitions = "\n" + "\n\n\n".join(filter(None, [program.prelude.strip(), *functions]))
+    definitions = "\n" + "\n\n\n".join(filter(None, [*preludes, *functions]))
     return _SCRIPT.format(
         title=title,
         imports=_imports(definitions + check),
         ranks=case.mesh.world_size,
-        device=device,
         definitions=definitions,
         check=textwrap.indent(check, "    "),
-        set_device="\n    torch.cuda.set_device(0)" if device == "cuda" else "",
-        start_method="spawn" if device == "cuda" else "fork",
     )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardbot_validator.cases import planning
+from shardbot_validator.cases.layouts import BROADCASTS
 from shardbot_validator.cases.ops.calls import literal
 from shardbot_validator.cases.ops.case import OpCase
 from shardbot_validator.cases.programs import Case
@@ -105,6 +106,10 @@ def _is_on_a_warm_cache(case: Case) -> bool:
     return bool(variant.before or variant.warm_up) and not variant.write_through
 
 
+def _with_an_input(layout: str) -> str:
+    return f", with an input {layout}" if layout in BROADCASTS else f", with a {layout.replace('_', '-')} input"
+
+
 def _described(case: Case, judgement: Judgement, outputs: int) -> tuple[str, str]:
     """The gist, and the detail that starts with it."""
     gist, setting = judgement.problem, ""
@@ -118,7 +123,7 @@ def _described(case: Case, judgement: Judgement, outputs: int) -> tuple[str, str
             setting = " after another op"
         elif mutated and judgement.output >= outputs - len(mutated):
             setting = " in a mutated argument"
-    setting += "".join(f", with a {layout.replace('_', '-')} input" for layout in set(case.program.layouts.values()))
+    setting += "".join(map(_with_an_input, set(case.program.layouts.values())))
     setting += {"whole": "", "flattened": ", on a flattened mesh"}.get(case.mesh.kind, ", on a sub-mesh")
     return gist, gist + setting + (f" (output {judgement.output})" if outputs > 1 else "")
 

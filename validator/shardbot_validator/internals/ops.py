@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -60,6 +60,26 @@ def runs_on(op: Any, device: str) -> bool:
     # A CPU build has no CUDA kernels to find, so the name must say which ops are CUDA's alone.
     is_for_cuda = any(word in str(op) for word in ("attention", "cudnn", "_fused_", "scaled_"))
     return device == "cpu" and not (has_kernel(op, "CUDA") or is_for_cuda)
+
+
+def withdraw_kernels(defined: Iterable[Any]) -> None:
+    """Those of each `Library` among `defined`. They refer to it, so it would never be collected."""
+    for library in defined:
+        if isinstance(library, torch.library.Library):
+            library._destroy()
+
+
+def error_on_fake_cuda_tensors(run: Callable[[list[Any]], Any], like: list[Any]) -> str | None:
+    """Torch's shape functions know many of CUDA's demands. None too for an op that they cannot follow."""
+    fake = private("torch._subclasses.fake_tensor")
+    unknown = (fake.DataDependentOutputException, fake.DynamicOutputShapeException, fake.UnsupportedOperatorException)
+    with fake.FakeTensorMode(allow_fallback_kernels=False):
+        tensors = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="cuda") for t in like]
+        try:
+            run(tensors)
+        except Exception as error:  # They reject a call with any kind of error.
+            return None if isinstance(error, unknown) else str(error).partition("\n")[0] or repr(error)
+    return None
 
 
 def _dotted(name: str) -> str:

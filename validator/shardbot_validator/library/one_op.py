@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardbot_validator.cases.ops.calls import Call
+from shardbot_validator.cases.stand_ins import standing_in
 from shardbot_validator.checks import harness
 from shardbot_validator.checks.apart import in_a_fork, start_afresh
 from shardbot_validator.checks.checking import check
@@ -59,7 +60,8 @@ def _check(example: Call, count: int, seed: int) -> Outcome:
     }
     if own and (why := library.what_comes_before(name, own)):
         return Outcome(name, [], why_not_checked=f"DTensor never uses its rule: {why}")
-    plan = plan_op(example.op, [samples_from(example)], count, scope)
+    with standing_in(name):
+        plan = plan_op(example.op, [samples_from(example)], count, scope)
     if plan.why_empty:
         return Outcome(name, [], why_not_checked=plan.why_empty)
     results = in_a_fork(lambda: check([plan.cases], scope, [], False), _SECONDS)[0].results

@@ -22,7 +22,7 @@ Json = dict[str, Any]
 CaseStatus = Literal["correct", "communicates", "incorrect", "refuses", "crashes", "no result"]
 """`no result` is shardbot's own failure, and says nothing about DTensor."""
 ErrorKind = Literal["raises", "no rule", "hangs", "guard", "no kernel", "ours"]
-"""`hangs`: only some ranks raise. `guard`: on a size that depends on data. `no kernel`: for the plain op."""
+"""`hangs`: only some ranks raise. `guard`: on a size that depends on data. `no kernel`: for the plain call."""
 Answer = Literal["mismatch", "right", "raises", "none"]
 """What real ranks say to a repro."""
 
@@ -225,6 +225,8 @@ class Registry:
     views: list[str]
     pointwise: list[str]
     need_cuda: list[str]
+    """They have a rule, and neither a CPU kernel nor a plain one to stand in."""
+    stood_in_for: list[str]
     definitions: list[Definition]
     rules: dict[str, RuleEntry]
     core: list[int]

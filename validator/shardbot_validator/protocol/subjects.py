@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from shardbot_validator.protocol.checked_code import DTENSOR
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
@@ -14,10 +16,16 @@ class Workload:
     real_ranks: bool = False
     """Threads would share state that each process must have to itself, or would hide how gloo reads memory."""
     needs_cuda: bool = False
+    has_a_stand_in: bool = False
+    """Plain code on the CPU does what only CUDA has a kernel for."""
     recipe: str = ""
     """`module:NAME` in `cases/subjects/`. An op has none."""
     area: tuple[str, ...] = ()
     """Prefixes of paths. If it has any, a diff runs it only for an edit to those, and the index leaves it out."""
+
+    @property
+    def is_in_the_index(self) -> bool:
+        return not (self.needs_cuda or self.has_a_stand_in or self.area)
 
 
 OPERATIONS = {
@@ -39,7 +47,13 @@ OPERATIONS = {
     ),
     "dtensor.register_sharding": Workload(recipe="own_rules:REGISTER_SHARDING", cases=96, step=48),
     "dtensor.random": Workload(
-        recipe="randomness:RANDOM", cases=48, milliseconds=200, real_ranks=True, needs_cuda=True
+        recipe="randomness:RANDOM",
+        cases=144,
+        step=48,
+        milliseconds=170,
+        real_ranks=True,
+        has_a_stand_in=True,
+        area=(f"{DTENSOR}_random.py",),
     ),
 }
 SELF_TEST = "dtensor.self_test"

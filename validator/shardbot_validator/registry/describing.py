@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.distributed import tensor as dtensor
 
+from shardbot_validator.cases.stand_ins import STOOD_IN_FOR
 from shardbot_validator.checks import harness
 from shardbot_validator.internals import ops
 from shardbot_validator.internals.dtensor import rule_kinds, singletons
@@ -42,7 +43,8 @@ def describe() -> Registry:
         composite=ops.composite_overloads(),
         views=sorted(str(op) for op in kinds if op.is_view),
         pointwise=sorted(str(op) for op in kinds if torch.Tag.pointwise in op.tags),
-        need_cuda=sorted(str(op) for op in kinds if not ops.runs_on(op, "cpu")),
+        need_cuda=sorted(str(op) for op in kinds if not (ops.runs_on(op, "cpu") or str(op) in STOOD_IN_FOR)),
+        stood_in_for=sorted(STOOD_IN_FOR),
         rules={op: graph.rule(op, names.get(op)) for op in sorted(graph.ops)},
         core=graph.core,
         definitions=graph.definitions,

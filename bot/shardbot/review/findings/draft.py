@@ -13,8 +13,15 @@ from shardbot.review.planning.budget import Target
 from shardbot.review.planning.subjects import Subjects
 from shardbot.review.running.results import SubjectResults
 from shardbot.runner.server import TaskFailed
+from shardbot_validator.protocol.names import packet
 from shardbot_validator.protocol.report import Effort, Report, Run, UndecidedKind
 from shardbot_validator.protocol.report.findings import Finding, OpResult, RuleChange
+from shardbot_validator.protocol.subjects import is_op
+
+
+def _about_stand_ins(ops: list[OpResult]) -> list[str]:
+    names = sorted(packet(op.op) if is_op(op.op) else op.op for op in ops if op.stood_in)
+    return [f"Plain kernels on the CPU stood in for CUDA's in {', '.join(names)}."] if names else []
 
 
 @dataclass
@@ -76,7 +83,7 @@ class Draft:
             findings=sorted(self.findings, key=lambda found: found.op),
             rule_changes=sorted(self.rule_changes, key=lambda change: change.op),
             effort=self.effort,
-            notes=list(dict.fromkeys(self.notes)),
+            notes=list(dict.fromkeys([*self.notes, *_about_stand_ins(self.ops)])),
         )
 
     def ended_by(self, failure: TaskFailed) -> Report:

@@ -149,6 +149,7 @@ def row(target: Target, own: SubjectResults, findings: list[Finding], *, is_diff
         not_checked=None if is_result else _why_not_checked(own.head, own),
         lost=_why_incomplete(own),
         cases=len(own.head.results),
+        stood_in=target.subject.workload.has_a_stand_in and bool(own.head.results),
         unconfirmed=sum(found.kind == "unconfirmed" for found in findings),
         base=_counts(own.base, at_base) if is_diff else None,
         why=target.why,

@@ -18,6 +18,7 @@ _POINTWISE_VARIANT = Workload(cases=96)
 """In-place, `out=` and foreach overloads share the functional overload's rule."""
 _DECOMPOSED = Workload(cases=168, milliseconds=40)
 """DTensor derives its rule anew for each call, at great cost."""
+_STOOD_IN_FOR = Workload(cases=600, milliseconds=24, has_a_stand_in=True)
 _EVERY_SAMPLE = Workload(cases=1_000_000, step=1_000_000)
 
 
@@ -60,12 +61,15 @@ class Subjects:
         self.unused = registries[-1].library.unused
         self._composite = set(registries[-1].composite)
         self._need_cuda = {op for registry in registries for op in registry.need_cuda}
+        self._stood_in_for = set(registries[-1].stood_in_for)
 
     def _workload(self, op: str) -> Workload:
         if op in self._need_cuda:
             return Workload(cases=_POINTWISE_OR_VARIANT.cases, needs_cuda=True)
         if not self._profile.varies_samples:
             return _EVERY_SAMPLE
+        if op in self._stood_in_for:
+            return _STOOD_IN_FOR
         if op not in self.registered or op in self._composite:
             return _DECOMPOSED
         if is_variant(op):

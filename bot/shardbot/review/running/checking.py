@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from shardbot.review.change.coverage import NO_EDITS, Coverage, Executed
 from shardbot.review.planning.budget import Round, Seen, Target, whole
 from shardbot.review.planning.plans import Planner
-from shardbot.review.planning.subjects import is_variant
 from shardbot.review.running.batches import check_all
+from shardbot.review.running.gpu import share_for_the_gpu
 from shardbot.review.running.results import SubjectResults
 from shardbot.review.running.stored_results import StoredResults
 from shardbot.review.running.trees import Trees
@@ -98,7 +98,7 @@ class Checker:
         by_id = {case["id"]: case for case in cases.cases}
         for result in (result for result in checked.results if result.id in by_id):
             if result.error == "no kernel" and (cases.device == "cuda" or not at_head):
-                continue  # An op may lack a kernel for the GPU, and an older build may lack the op.
+                continue  # CUDA may reject a call that the CPU takes, and an older build may lack the op.
             (own.head if at_head else own.base).results[result.id] = result
             if result.status == "no result":
                 own.why_incomplete = own.why_incomplete or f"{where}{result.problem}"
@@ -132,20 +132,12 @@ class Checker:
             for result, watched, executed in ran if any(result.compared for result, _, _ in ran) else ():
                 executed.by_compared_cases.add(frozenset(watched[at] for at in result.watched if at < len(watched)))
 
-    def _share_for_the_gpu(self, work: list[Cases]) -> Iterator[Cases]:
-        """Each functional op's first cases, and only those that the CPU has shown to be valid and right."""
-        firsts = {cases.subject: cases for cases in reversed(work) if is_op(cases.subject) and cases.device == "cpu"}
-        for name, cases in firsts.items():
-            results = self.by_subject[name].head.results
-            if not is_variant(name) and not any(name.endswith("@cuda") for name in results):
-                right = (case for case in cases.cases if case["id"] in results and results[case["id"]].is_right)
-                yield replace(cases.only(case | {"id": f"{case['id']}@cuda"} for case in right), device="cuda")
-
     def run(self, chosen: Round) -> None:
         work = list(self._steps(chosen))
         self._run(work)
         if self.trees.head.gpu:
-            self._run([cases for cases in self._share_for_the_gpu(work) if cases.cases])
+            stood_in_for = {target.subject.name for target in chosen if target.subject.workload.has_a_stand_in}
+            self._run(list(share_for_the_gpu(work, self.by_subject, stood_in_for)))
 
     def seen(self, target: Target) -> Seen:
         own, edited = self.by_subject[target.subject.name], self.coverage.edited

@@ -79,7 +79,7 @@ def by_area(coverage: Coverage, subjects: Subjects) -> Iterator[Target]:
 
 
 def by_name(coverage: Coverage, edits: Edits, subjects: Subjects) -> Iterator[Target]:
-    """Only a GPU runs the random subject, so the index, which is learnt on the CPU, cannot know what it executes."""
+    """The index leaves the random subject out, yet dispatch and the factories have branches for it alone."""
     for edit in coverage.by_cases:
         conditions = [
             ast.unparse(block.owner.test)
@@ -94,7 +94,12 @@ def by_name(coverage: Coverage, edits: Edits, subjects: Subjects) -> Iterator[Ta
             why = f"{edit.name} changed, which is about random numbers"
             subject = subjects["dtensor.random"]
             yield Target(
-                subject=subject, why=why, weight=_OWN_RULE_CHANGED, at_least_one_step=True, required_by=subject.name
+                subject=subject,
+                why=why,
+                weight=_WRITTEN_FOR_THE_FILE,
+                group=(subject.name,),
+                at_least_one_step=True,
+                required_by=subject.name,
             )
             return
 
@@ -137,7 +142,8 @@ def needs_index(coverage: Coverage, base: Registry, head: Registry) -> list[Edit
         has_methods = any("." in name for _, name in own)  # They run wherever their object goes.
         return (own <= in_rules and not has_methods) or (edit in coverage.on_import and own.isdisjoint(core))
 
-    indexed = (edit for edit in coverage.by_cases if not edit.at.path.startswith((*ABOVE_DTENSOR, *DECOMPOSITIONS)))
+    not_indexed = (*ABOVE_DTENSOR, *DECOMPOSITIONS)
+    indexed = (edit for edit in coverage.by_cases if not edit.at.path.startswith(not_indexed))
     return [edit for edit in indexed if not is_tied(edit)]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardbot_validator.cases.ops.arguments import is_dim
+from shardbot_validator.cases.ops.attention import needs_its_own_values
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.choices import options_for
 from shardbot_validator.cases.ops.factors import factors_of
@@ -135,7 +136,8 @@ class OpCase(Case):
             for name, parameter in call.parameters.items():
                 if name in call.given and parameter.has_default_value() and name not in dict(call.named_tensors):
                     yield lambda call, name=name: Call(call.op, {k: v for k, v in call.given.items() if k != name})  # type: ignore[misc]
-        if any(not torch.equal(_finite(_counted(t)), _finite(t)) for t in call.tensors if t.dtype == torch.float32):
+        floats = [] if needs_its_own_values(call.op) else [t for t in call.tensors if t.dtype == torch.float32]
+        if any(not torch.equal(_finite(_counted(t)), _finite(t)) for t in floats):
             yield _with_each(_counted)
 
     def simpler(self, device: str) -> Iterator[Callable[[], Case | None]]:

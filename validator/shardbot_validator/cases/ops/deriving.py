@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from shardbot_validator.cases.gpu import kernels_on
 from shardbot_validator.cases.margins import WithMargins
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.recording import calls_made_by
 from shardbot_validator.cases.ops.table import WORDS, samples_for
+from shardbot_validator.cases.stand_ins import STOOD_IN_FOR
 from shardbot_validator.cases.values import distinct, is_signed
 from shardbot_validator.internals.ops import is_mutable, map_tensors, overload, parameters, tree_leaves
 from shardbot_validator.protocol.names import family, is_backward, packet
@@ -126,13 +128,19 @@ def forward_of(op: Any) -> Any | None:
         return None
 
 
-def backward_calls(op: Any, forward: Call, device: str, rng: random.Random) -> Iterator[Call]:
-    """The calls of `op` that differentiating `forward` makes."""
-    tensors = [tensor.to(device, copy=True).requires_grad_(tensor.is_floating_point()) for tensor in forward.tensors]
-    for made in calls_made_by(lambda: forward.run(tensors), backward=True)[1]:
-        if family(str(made.op)) == family(str(op)):
-            plain = made.with_tensors(tensor.detach().cpu() for tensor in made.tensors)
-            yield _adapt(op, plain.given, plain.tensors[0], rng)
+def backward_calls(op: Any, forward: Call, device: str, rng: random.Random, constant: str = "") -> Iterator[Call]:
+    """The calls of `op` that differentiating `forward` makes, by all its floats but the one named `constant`."""
+    tensors = [
+        t.clone().requires_grad_(t.is_floating_point() and name != constant) for name, t in forward.named_tensors
+    ]
+    is_fused = str(op) in STOOD_IN_FOR  # With a gradient for its saved statistics, autograd would go round the op.
+    with kernels_on(device):
+        _, calls = calls_made_by(lambda: forward.run(tensors)[0] if is_fused else forward.run(tensors), backward=True)
+    for made in (made for made in calls if family(str(made.op)) == family(str(op))):
+        plain = made.with_tensors(tensor.detach() for tensor in made.tensors)
+        # A schema may ask for a tensor where autograd passes none, and one made up would mean something else.
+        left_out = {name: None for name, value in plain.given.items() if value is None and made.op == op}
+        yield _adapt(op, plain.given, plain.tensors[0], rng).with_values(**left_out)
 
 
 def _from_autograd(op: Any, device: str, rng: random.Random) -> Iterator[Call]:
@@ -170,6 +178,8 @@ def with_outs(call: Call, device: str) -> Call:
     )
     defaults = {name: call.value(name) for name in lacking}
     probe = Call(twin, defaults | bare.given) if twin else bare.with_values(**{name: torch.empty(0) for name in names})
-    results = probe.run(WithMargins(probe.tensors, device).tensors)
+    tensors = WithMargins(probe.tensors).tensors
+    with kernels_on(device):
+        results = probe.run(tensors)
     outs = map_tensors(lambda result: torch.zeros(result.shape, dtype=result.dtype), results)
     return bare.with_values(**dict(zip(names, outs if len(names) > 1 else [outs], strict=True)))

@@ -9,6 +9,7 @@ import torch
 
 from shardbot_validator.cases.ops import operands
 from shardbot_validator.cases.ops.arguments import domain, is_dim
+from shardbot_validator.cases.ops.attention import needs_its_own_values
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.deriving import backward_calls, forward_of, type_of
 from shardbot_validator.cases.ops.operands import Change
@@ -110,4 +111,5 @@ def factors_of(call: Call, samples: list[Call], rng: random.Random) -> list[Fact
     dtypes = {} if call.op.namespace == "prims" else operands.dtypes(call)
     focus: Focus = "partials" if torch.Tag.pointwise in call.op.tags else "both"  # Its shards hold for any values.
     last = [Factor("values", operands.values(call), focus, rarity=2), Factor("dtype", dtypes, focus, rarity=3)]
+    last = [] if needs_its_own_values(call.op) else last
     return [factor for factor in (*first, *_arguments(call, samples), *last) if factor.options]

@@ -8,11 +8,12 @@ from functools import cached_property
 
 from shardbot_validator.cases.covering import Covering, in_turn
 from shardbot_validator.cases.layouts import LAYOUTS, fits
+from shardbot_validator.cases.ops.attention import attention_choices, is_attention
 from shardbot_validator.cases.ops.case import OpCase
 from shardbot_validator.cases.ops.choices import Choice, every_choice, has_partial, likely_choices, options_for
 from shardbot_validator.cases.ops.operands import with_ties_in_the_middle
 from shardbot_validator.cases.ops.producers import PRODUCERS
-from shardbot_validator.cases.ops.programs import OpProgram, WarmUp
+from shardbot_validator.cases.ops.programs import RANDOM_STATE, OpProgram, WarmUp
 from shardbot_validator.cases.ops.reshapes import reshape_cases
 from shardbot_validator.cases.ops.selection import Chosen, Selector
 from shardbot_validator.cases.pieces import Shares
@@ -46,10 +47,13 @@ class _Placer:
         self._program, self._tensors = chosen.program, chosen.program.call.tensors
         self._rng = selector.rng("placing", chosen.program.key)
         self._line = Mesh((scope.world_size or 2,))
-        self._options = [options_for(tensor) for tensor in self._tensors]
+        named = chosen.program.call.named_tensors
+        self._options = [[R] if name in RANDOM_STATE else options_for(tensor) for name, tensor in named]
 
     @cached_property
     def _choices(self) -> list[Choice]:
+        if is_attention(self._selector.op):
+            return attention_choices(self._program.call, self._rng)
         return likely_choices(self._tensors, self._options, self._rng) or [(R,) * len(self._tensors)]
 
     @cached_property
@@ -82,6 +86,14 @@ class _Placer:
         yield from map(self._case, choices)
         extremes = [choice for choice in self._choices if {MAX, MIN} & set(choice)]
         yield from (self._case(choice, shares="nan") for choice in extremes[:6])
+
+    def by_roles(self) -> Iterator[OpCase]:
+        """Each of attention's choices, and its usual two on three ranks and together."""
+        cases, (by_heads, by_batch) = list(map(self._case, self._choices)), self._choices[:2]
+        if not self._scope.world_size:
+            on_three = [self._case(choice, mesh=_OTHER_MESHES["three"]) for choice in (by_heads, by_batch)]
+            cases[8:8] = [*on_three, self._case(by_batch, by_heads, mesh=_OTHER_MESHES["two shards"])]
+        return iter(cases)
 
     def likely(self) -> Iterator[OpCase]:
         sums_first = sorted(self._partials, key=lambda choice: not set(choice) <= {SUM, R})
@@ -264,7 +276,15 @@ class _Planner:
             elif self._rng.random() < 0.5:
                 yield from itertools.islice(placer.laid_out(), 1)
 
+    def _of_attention(self) -> Iterator[OpCase]:
+        """Its samples cover its choices already. Varying one is left to show a stale cache, and the unforeseen."""
+        by_roles = in_turn(self._placer(sample).by_roles() for sample in self._selector.samples)
+        others = in_turn([self._singles(), self._settings_of_bases()])
+        return in_turn([by_roles, by_roles, by_roles, others])
+
     def cases(self) -> Iterator[OpCase]:
+        if is_attention(self._selector.op):
+            return self._of_attention()
         placements = in_turn(base.every_placement() for base in self._bases)
         singles = self._singles()
         streams = [placements, singles, singles, self._settings_of_bases(), placements, singles, self._samples()]

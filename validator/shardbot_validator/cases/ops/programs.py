@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 import torch
 
-from shardbot_validator.cases.layouts import LAYOUTS, layout_of
+from shardbot_validator.cases.gpu import kernels_on
+from shardbot_validator.cases.layouts import BROADCASTS, LAYOUTS, laid_out, layout_of
 from shardbot_validator.cases.margins import WithMargins
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.deriving import with_outs
@@ -27,6 +28,8 @@ _WARMED_WITH = {
     "mesh": "DTensor.from_local({0}.to_local(), sibling, {0}.placements, shape={0}.shape, stride={0}.stride())",
 }
 _MAX_ELEMENTS = 6000
+RANDOM_STATE = ("rng_state", "unused", "philox_seed", "philox_offset")
+"""What attention passes from its forward op to its backward op. Without dropout, CUDA leaves it uninitialised."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,13 @@ class Variant:
     @property
     def is_bare(self) -> bool:
         return not (self.before or self.warm_up or self.write_through or self.producer or self.layout)
+
+    @property
+    def tensors(self) -> list[Any]:
+        """The call's, with the values that a layout repeats."""
+        index, layout = self.layout or (None, "")
+        repeating = layout in BROADCASTS
+        return [laid_out(t, layout) if repeating and at == index else t for at, t in enumerate(self.call.tensors)]
 
     @cached_property
     def json(self) -> Json:
@@ -114,13 +124,12 @@ def _as_if_loaded(tensor: Any) -> Any:
 
 
 def _written(variant: Variant, mutated: tuple[int, ...], judged: tuple[Judged, ...]) -> OpProgram:
-    tensors, preparation = list(variant.call.tensors), ()
+    tensors, preparation = variant.tensors, ()
     names = [_name(index) for index in range(len(tensors))]
     layouts = {name: "transposed" for name, t in zip(names, tensors, strict=True) if layout_of(t) == "transposed"}
     if variant.layout:
         index, layout = variant.layout
         layouts[names[index]] = layout
-        tensors[index] = tensors[index][:1].expand_as(tensors[index]) if layout == "expanded" else tensors[index]
     if variant.producer:  # Its second input comes last.
         first, *extra = PRODUCERS[variant.producer].inputs(tensors[0])
         made = PRODUCERS[variant.producer].source.format("a", _name(len(tensors)))
@@ -151,13 +160,13 @@ def _is_random(call: Call) -> bool:
 @functools.lru_cache(maxsize=64)
 def _mutated(call: Call, device: str) -> tuple[int, ...]:
     """Found by running the call, since schemas do not always say."""
-    tensors = WithMargins(call.tensors, device).tensors
-    call.run(tensors)
+    tensors = WithMargins(call.tensors).tensors
+    with kernels_on(device):
+        call.run(tensors)
     return tuple(
         index
         for index, (name, original) in enumerate(call.named_tensors)
-        if ((alias := call.parameters[name].alias_info) and alias.is_write)
-        or not identical(original, tensors[index].cpu())
+        if ((alias := call.parameters[name].alias_info) and alias.is_write) or not identical(original, tensors[index])
     )
 
 
@@ -173,6 +182,9 @@ def build_program(variant: Variant, device: str) -> tuple[OpProgram, list[Any]]:
     for name in ("output_mask", "grad_input_mask"):
         for index, wanted in enumerate(variant.call.given.get(name, ())):
             judged[index] = judged[index] if wanted else "nothing"
+    for index, result in enumerate(returns(variant.call.op)):
+        if result.name in RANDOM_STATE and judged[index] == "values":
+            judged[index] = "shape"
     defined = [
         output if how == "values" else getattr(output, "shape", None)
         for output, how in zip(outputs, judged, strict=True)

@@ -14,6 +14,7 @@ import torch
 
 from shardbot_validator.cases.covering import Covering, in_turn
 from shardbot_validator.cases.layouts import fits
+from shardbot_validator.cases.ops.attention import attention_variants, is_attention
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.deriving import derive
 from shardbot_validator.cases.ops.factors import Factor, Focus, factors_of
@@ -104,6 +105,10 @@ class Selector:
     @cached_property
     def samples(self) -> list[Chosen]:
         """The best to vary come first."""
+        if is_attention(self.op):
+            variants = itertools.islice(attention_variants(self.op, self.rng("attention")), self._scope.max_samples)
+            typed = (replace(variant, call=self._in_dtype(variant.call)) for variant in variants)
+            return list(map(Chosen, filter(None, map(self.program, typed))))
         count = self._scope.max_samples or _SAMPLES
         own = most_varied([call for call in self._recorded if call.op == self.op], 2 * count)
         programs = list(itertools.islice(filter(None, (self._new(self._in_dtype(call)) for call in own)), count))

@@ -1,5 +1,6 @@
 """Samples for ops that OpInfo does not reach and whose schema does not say how their arguments fit together."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,22 +47,15 @@ def _unscale() -> Samples:
 
 
 def _rms_norm() -> Samples:
-    for weight in (_floats(8), None):
-        yield {"input": _floats(2, 4, 8), "normalized_shape": [8], "weight": weight, "eps": 0.125}
+    for shape, has_weight in itertools.product(([6], [4, 6]), (True, False)):
+        weight = _floats(*shape) if has_weight else None
+        yield {"input": _floats(2, 4, 6), "normalized_shape": shape, "weight": weight, "eps": 0.125}
 
 
 def _batch_norm() -> Samples:
     statistics = {"running_mean": _floats(6, seed=2), "running_var": _floats(6, signed=False)}
     affine = {"weight": _floats(6), "bias": _floats(6, seed=1)}
     yield {"input": _floats(4, 6, 2), **affine, **statistics, "momentum": 0.25, "eps": 0.125}
-
-
-def _attention() -> Samples:
-    # The kernels take half precision, and a head size that is a multiple of 8.
-    query, key, value = ((_floats(2, 4, 16, 16, seed=seed) / 8).half() for seed in range(3))
-    for causal in (False, True):
-        flags = {"attn_bias": None, "compute_log_sumexp": True, "dropout_p": 0.0, "is_causal": causal}
-        yield {"query": query, "key": key, "value": value, **flags}
 
 
 def _scaled_mm() -> Samples:
@@ -97,9 +91,6 @@ _SAMPLES: dict[str, Callable[[], Samples]] = {
     "amp_foreach_non_finite_check_and_unscale": _unscale,
     "fused_rms_norm": _rms_norm,
     "native_batch_norm_legit_no_training": _batch_norm,
-    "scaled_dot_product_cudnn_attention": _attention,
-    "scaled_dot_product_efficient_attention": _attention,
-    "scaled_dot_product_flash_attention": _attention,
     "scaled_mm": _scaled_mm,
     "grouped_mm": _grouped_mm,
     "_foreach_mm": _matrix_lists,

@@ -45,7 +45,7 @@ class Sample:
     device: str
 
     def run(self, tensors: Iterable[Any]) -> list[Any]:
-        return run_plain(self.program, [tensor.to(self.device).contiguous() for tensor in tensors])
+        return run_plain(self.program, [tensor.contiguous() for tensor in tensors], device=self.device)
 
     @cached_property
     def expected(self) -> list[Any]:

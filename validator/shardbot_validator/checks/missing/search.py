@@ -14,6 +14,7 @@ from typing import NamedTuple
 from shardbot_validator.cases.ops.case import OpCase, load_op_cases
 from shardbot_validator.cases.ops.choices import Choice, has_partial
 from shardbot_validator.cases.pieces import Shares
+from shardbot_validator.cases.stand_ins import standing_in
 from shardbot_validator.checks.missing import conditions
 from shardbot_validator.checks.missing.conditions import BEFORE_THE_LAST, EVEN_SHARDS, Clause
 from shardbot_validator.checks.missing.patterns import (
@@ -266,18 +267,20 @@ class _Search:
 
 
 def missing_rules(plan: Cases, without_a_rule: list[str], scope: Scope) -> dict[str, str]:
-    search, found = _Search(plan, scope, sees_the_mesh=True), dict[str, dict[str, None]]()
-    for sample, inputs in search.placed_as_planned(without_a_rule):
-        if held := search.explain(sample, inputs):
-            found.setdefault(as_rule(inputs, held.witnesses[sample, inputs]), {})[held.condition] = None
+    with standing_in(plan.subject):
+        search, found = _Search(plan, scope, sees_the_mesh=True), dict[str, dict[str, None]]()
+        for sample, inputs in search.placed_as_planned(without_a_rule):
+            if held := search.explain(sample, inputs):
+                found.setdefault(as_rule(inputs, held.witnesses[sample, inputs]), {})[held.condition] = None
     return {rule: "" if "" in ways else "; or ".join(ways) for rule, ways in found.items()}
 
 
 def general_rules(plan: Cases, without_a_rule: list[str] | None, scope: Scope) -> FoundRules:
-    search = _Search(plan, scope, sees_the_mesh=False)
-    explored = search.placed_every_way() if without_a_rule is None and search.samples else ()
-    for sample, inputs in itertools.chain(explored, search.placed_as_planned(without_a_rule)):
-        search.explain(sample, inputs)
+    with standing_in(plan.subject):
+        search = _Search(plan, scope, sees_the_mesh=False)
+        explored = search.placed_every_way() if without_a_rule is None and search.samples else ()
+        for sample, inputs in itertools.chain(explored, search.placed_as_planned(without_a_rule)):
+            search.explain(sample, inputs)
     kept = list(search.held)
     for held in reversed(search.held):
         if any(o is not held and o.needs_finite_values <= held.needs_finite_values and o.implies(held) for o in kept):

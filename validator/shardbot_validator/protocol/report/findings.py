@@ -58,6 +58,8 @@ class OpResult(Counts):
     lost: str | None = None
     """Why some of its planned cases gave no result. Nothing passes then."""
     cases: int = 0
+    stood_in: bool = False
+    """Plain code on the CPU did the work of CUDA's kernels in its cases."""
     unconfirmed: int = 0
     base: Counts | None = None
     why: str | None = None
