@@ -25,6 +25,12 @@ mesh_broadcast = lambda *args, group_src=0, **kwargs: _broadcast(*args, **kwargs
     "parallel/style.py": """
 ColwiseParallel._prepare_output_fn = staticmethod(lambda _, local, m, y, mesh: y.to_local() if local else y)""",
     "_random.py": "_calc_shard_linear_idx = lambda *args: 0",
+    "experimental/_context_parallel/_attention.py": """
+_step = _SDPAMerger.step
+_SDPAMerger.step = lambda self, out, lse, partial: _step(self, out, 2 * lse, partial)""",
+    "experimental/_context_parallel/_load_balancer.py": """
+_indices = _PTRRLoadBalancer._generate_indices
+_PTRRLoadBalancer._generate_indices = lambda self, restore=False: _indices(self)""",
     "_dtensor_spec.py": """
 _equal = DTensorSpec._check_equals
 DTensorSpec._check_equals = lambda a, b, skip_shapes=False: skip_shapes or _equal(a, b)""",
@@ -85,6 +91,8 @@ def test_each_subject_runs_and_the_repro_of_a_right_case_says_right(released, su
         ("dtensor.parallel_styles", 40),
         ("dtensor.compile", 36),
         ("dtensor.random", 4),
+        ("dtensor.context_parallel", 4),
+        ("dtensor.load_balancers", 8),
     ],
 )
 def test_a_planted_fault_is_found_and_its_repro_shows_it_there_alone(released, faulty, subject, count):

@@ -5,6 +5,7 @@ from shardbot.review.diff import Diff
 from shardbot.review.running.trees import two_commits
 from shardbot.runner.host import Host
 from shardbot.trees.changes import read_change
+from shardbot_validator.protocol.checked_code import CONTEXT_PARALLEL
 from tests.checkout import Checkout
 
 OPS = "torch/distributed/tensor/_ops/"
@@ -24,6 +25,7 @@ def targets(tmp_path_factory):
     checkout = Checkout(tmp_path_factory.mktemp("pytorch"))
     insert_statement(checkout, OPS + "utils.py", "shift_shard_dims_after_insert")
     insert_statement(checkout, "torch/distributed/tensor/_tp_conv.py", "convolution_handler")
+    insert_statement(checkout, CONTEXT_PARALLEL[0] + "_attention.py", "_is_causal_behavior")
     hardshrink = "    aten.hardshrink.default,\n"
     checkout.edit(OPS + "_pointwise_ops.py", hardshrink, f"{hardshrink}    aten.glu.default,\n")
     checkout.edit(OPS + "_math_ops.py", 'aten.amax.default: "max"', 'aten.amax.default: "min"')
@@ -37,6 +39,7 @@ def targets(tmp_path_factory):
         ("aten.stack.default", "it uses shift_shard_dims_after_insert, which changed"),
         ("aten.convolution.default", "its rule changed"),
         ("aten.glu.default", "its rule is new"),
+        ("dtensor.context_parallel", "_is_causal_behavior changed, which it is written to check"),
     ],
 )
 def test_an_op_is_affected_through_a_helper_a_handler_or_a_registration(targets, op, why):

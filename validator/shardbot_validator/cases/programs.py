@@ -23,6 +23,11 @@ Judged = Literal["values", "shape", "nothing"]
 """How much of an output is defined. A random or uninitialised one has only its shape and spec."""
 
 _DTENSOR = "torch.distributed.tensor"
+_OF_CONTEXT_PARALLEL = (
+    *("context_parallel", "context_parallel_unshard", "set_rotate_method", "_context_parallel_shard", "_cp_options"),
+    *("_ContextParallel", "_enable_context_parallel_dispatcher", "_disable_context_parallel_dispatcher"),
+    *("_HeadTailLoadBalancer", "_PerDocumentHeadTailLoadBalancer", "_PTRRLoadBalancer"),
+)
 IMPORTS = {
     **dict.fromkeys(("inf", "nan"), "math"),
     "nn": "torch",
@@ -33,6 +38,8 @@ IMPORTS = {
     **dict.fromkeys(("ColwiseParallel", "RowwiseParallel", "SequenceParallel"), f"{_DTENSOR}.parallel"),
     **dict.fromkeys(("PrepareModuleInput", "PrepareModuleInputOutput", "PrepareModuleOutput"), f"{_DTENSOR}.parallel"),
     **dict.fromkeys(("loss_parallel", "parallelize_module"), f"{_DTENSOR}.parallel"),
+    **dict.fromkeys(_OF_CONTEXT_PARALLEL, f"{_DTENSOR}.experimental._attention"),
+    **dict.fromkeys(("create_block_mask", "create_mask"), "torch.nn.attention.flex_attention"),
     **dict.fromkeys(("contextmanager", "suppress"), "contextlib"),
     "combinations": "itertools",
     "patch": "unittest.mock",

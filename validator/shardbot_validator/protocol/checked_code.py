@@ -13,6 +13,7 @@ def _in_distributed(*names: str) -> tuple[str, ...]:
 
 DTENSOR = "torch/distributed/tensor/"
 RULES = f"{DTENSOR}_ops/"
+CONTEXT_PARALLEL = (f"{DTENSOR}experimental/_context_parallel/", f"{DTENSOR}experimental/_attention.py")
 DECOMPOSITIONS = ("torch/_decomp/", "torch/_refs/")
 """Only those count from which DTensor derives a rule."""
 BELOW_DTENSOR = _in_distributed(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardbot_validator.protocol.checked_code import DTENSOR
+from shardbot_validator.protocol.checked_code import CONTEXT_PARALLEL, DTENSOR
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,32 @@ OPERATIONS = {
         real_ranks=True,
         has_a_stand_in=True,
         area=(f"{DTENSOR}_random.py",),
+    ),
+    "dtensor.context_parallel": Workload(
+        recipe="ring_attention:RING_ATTENTION",
+        cases=96,
+        step=24,
+        milliseconds=350,
+        real_ranks=True,
+        has_a_stand_in=True,
+        area=CONTEXT_PARALLEL,
+    ),
+    "dtensor.load_balancers": Workload(
+        recipe="load_balancing:LOAD_BALANCERS",
+        cases=72,
+        step=36,
+        milliseconds=130,
+        real_ranks=True,
+        area=CONTEXT_PARALLEL,
+    ),
+    "dtensor.flex_attention": Workload(
+        recipe="load_balancing:FLEX_ATTENTION",
+        cases=32,
+        step=16,
+        milliseconds=450,
+        real_ranks=True,
+        has_a_stand_in=True,
+        area=CONTEXT_PARALLEL,
     ),
 }
 SELF_TEST = "dtensor.self_test"

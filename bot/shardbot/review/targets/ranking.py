@@ -12,7 +12,7 @@ from shardbot.review.change.edits import Edit, Edits
 from shardbot.review.planning.budget import MISSES_THE_EDIT, Target
 from shardbot.review.planning.subjects import Subjects, is_variant
 from shardbot.review.targets.index import Index, Statements, kinds, union
-from shardbot_validator.protocol.checked_code import ABOVE_DTENSOR, DECOMPOSITIONS, RULES
+from shardbot_validator.protocol.checked_code import ABOVE_DTENSOR, CONTEXT_PARALLEL, DECOMPOSITIONS, RULES
 from shardbot_validator.protocol.names import family, packet
 from shardbot_validator.protocol.results import Definition, Registry
 from shardbot_validator.protocol.subjects import OPERATIONS, is_op
@@ -142,7 +142,7 @@ def needs_index(coverage: Coverage, base: Registry, head: Registry) -> list[Edit
         has_methods = any("." in name for _, name in own)  # They run wherever their object goes.
         return (own <= in_rules and not has_methods) or (edit in coverage.on_import and own.isdisjoint(core))
 
-    not_indexed = (*ABOVE_DTENSOR, *DECOMPOSITIONS)
+    not_indexed = (*ABOVE_DTENSOR, *CONTEXT_PARALLEL, *DECOMPOSITIONS)
     indexed = (edit for edit in coverage.by_cases if not edit.at.path.startswith(not_indexed))
     return [edit for edit in indexed if not is_tied(edit)]
 
