@@ -6,6 +6,7 @@ import json
 import pkgutil
 import random
 import re
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -28,6 +29,10 @@ _OF_CONTEXT_PARALLEL = (
     *("_ContextParallel", "_enable_context_parallel_dispatcher", "_disable_context_parallel_dispatcher"),
     *("_HeadTailLoadBalancer", "_PerDocumentHeadTailLoadBalancer", "_PTRRLoadBalancer"),
 )
+_FSDP = "torch.distributed.fsdp"
+_CHECKPOINT = "torch.distributed.checkpoint"
+_ALIASES = {"dcp": "checkpoint", "funcol": "_functional_collectives"}
+"""Modules, under the names that PyTorch's own code gives them."""
 IMPORTS = {
     **dict.fromkeys(("inf", "nan"), "math"),
     "nn": "torch",
@@ -44,12 +49,20 @@ IMPORTS = {
     "combinations": "itertools",
     "patch": "unittest.mock",
     "_random": _DTENSOR,
+    **dict.fromkeys(("CPUOffloadPolicy", "MixedPrecisionPolicy", "fully_shard"), _FSDP),
+    **dict.fromkeys(("DataParallelMeshDims", "register_fsdp_forward_method", "share_comm_ctx"), _FSDP),
+    **dict.fromkeys(("StateDictOptions", "get_state_dict", "set_state_dict"), f"{_CHECKPOINT}.state_dict"),
+    **dict.fromkeys(("set_model_state_dict", "set_optimizer_state_dict"), f"{_CHECKPOINT}.state_dict"),
+    **dict.fromkeys(_ALIASES, "torch.distributed"),
+    "DeviceMesh": "torch.distributed.device_mesh",
+    "checkpoint": "torch.utils.checkpoint",
+    "deepcopy": "copy",
     "_StridedShard": f"{_DTENSOR}.placement_types",
     "mark_unbacked": "torch._dynamo.decorators",
     **dict.fromkeys(("tree_leaves", "tree_map_only"), "torch.utils._pytree"),
     "TorchDispatchMode": "torch.utils._python_dispatch",
 }
-"""What a program may name besides `torch`, `dist` and `aten`, with the module of each."""
+"""What a program may name besides `torch`, `dist`, `aten` and `tempfile`, with the module of each."""
 SETTING = ("mesh", "sibling", "rank")
 """A program that names one of these gets it as an argument. `rank` is the position in the mesh."""
 FILE = "<case>"
@@ -63,10 +76,19 @@ def names_in(source: str) -> set[str]:
     return set(re.findall(r"(?<![\w.\"'])[A-Za-z_]\w*", source))
 
 
+def as_imported(name: str) -> str:
+    """What follows `from ... import`."""
+    return f"{_ALIASES[name]} as {name}" if name in _ALIASES else name
+
+
+def _imported(name: str) -> Any:
+    return private(f"{IMPORTS[name]}.{_ALIASES[name]}" if name in _ALIASES else f"{IMPORTS[name]}:{name}")
+
+
 def namespace_for(source: str) -> dict[str, Any]:
     torch = pkgutil.resolve_name("torch")
-    imported = {name: private(f"{IMPORTS[name]}:{name}") for name in names_in(source) & IMPORTS.keys()}
-    return {"__name__": "case", "torch": torch, "dist": torch.distributed, "aten": torch.ops.aten, **imported}
+    always = {"torch": torch, "dist": torch.distributed, "aten": torch.ops.aten, "tempfile": tempfile}
+    return {"__name__": "case", **always, **{name: _imported(name) for name in names_in(source) & IMPORTS.keys()}}
 
 
 @functools.cache

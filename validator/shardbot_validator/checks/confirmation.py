@@ -30,7 +30,7 @@ def _on_a_rank(source: str) -> Answer:
     try:
         with restoring_tables():
             return "mismatch" if script["mismatch"]() else "right"
-    except Exception:
+    except BaseException:  # A checkpoint's error is no Exception.
         traceback.print_exc()
         return "raises"
     finally:

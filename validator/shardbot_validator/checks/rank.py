@@ -124,7 +124,7 @@ class RankRun:
             result = body(inputs, setting)
             self._outputs = [result] if torch.is_tensor(result) else tree_leaves(result)
             return [_held(output, setting["mesh"]) for output in self._outputs]
-        except Exception as error:
+        except BaseException as error:  # A checkpoint's error is no Exception.
             return Failure.of(error)
 
     @property

@@ -8,7 +8,7 @@ import torch
 from shardbot_validator.cases.gpu import KERNELS_ON_THE_GPU
 from shardbot_validator.cases.layouts import SOURCES
 from shardbot_validator.cases.ops.calls import literal
-from shardbot_validator.cases.programs import IMPORTS, Case, names_in
+from shardbot_validator.cases.programs import IMPORTS, Case, as_imported, names_in
 from shardbot_validator.cases.stand_ins import stand_in_source
 from shardbot_validator.checks import comparison
 from shardbot_validator.internals import library
@@ -153,7 +153,7 @@ def _comparison(symptom: Symptom) -> list[str]:
 def _imports(code: str) -> str:
     by_module: dict[str, list[str]] = {}
     for name in sorted(names_in(code) & IMPORTS.keys()):
-        by_module.setdefault(IMPORTS[name], []).append(name)
+        by_module.setdefault(IMPORTS[name], []).append(as_imported(name))
     lines = [f"from {module} import {', '.join(names)}" for module, names in sorted(by_module.items())]
     for module in library.imported:
         is_plain = module.replace(".", "_").isidentifier()

@@ -124,7 +124,7 @@ def _described(case: Case, judgement: Judgement, outputs: int) -> tuple[str, str
         elif mutated and judgement.output >= outputs - len(mutated):
             setting = " in a mutated argument"
     setting += "".join(map(_with_an_input, set(case.program.layouts.values())))
-    setting += {"whole": "", "flattened": ", on a flattened mesh"}.get(case.mesh.kind, ", on a sub-mesh")
+    setting += {"whole": "", "named": "", "flattened": ", on a flattened mesh"}.get(case.mesh.kind, ", on a sub-mesh")
     return gist, gist + setting + (f" (output {judgement.output})" if outputs > 1 else "")
 
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -94,9 +95,13 @@ class World:
         self.turn.acquire()
         self._ranks = [_Rank(self, number) for number in range(size)]
         store = dist.HashStore()
-        for failure in self.run(
-            lambda rank: dist.init_process_group("threaded", rank=rank, world_size=size, store=store)
-        ):
+
+        def join(rank: int) -> None:
+            dist.init_process_group("threaded", rank=rank, world_size=size, store=store)
+            # The state-dict helpers ask for it. Any earlier, torch would look for that device's backend.
+            dist.group.WORLD._device_types = (torch.device("cpu"),)
+
+        for failure in self.run(join):
             if failure:
                 raise failure
 
@@ -184,6 +189,7 @@ class _Group(threaded.ProcessLocalGroup):  # type: ignore[misc,name-defined]
     """torch's threaded group, with what it lacks: point-to-point, and reduce-scatter for every reduction."""
 
     doing = ""
+    _device_types: tuple[Any, ...] = ()
 
     @functools.cached_property
     def key(self) -> str:

@@ -16,17 +16,18 @@ RULES = f"{DTENSOR}_ops/"
 CONTEXT_PARALLEL = (f"{DTENSOR}experimental/_context_parallel/", f"{DTENSOR}experimental/_attention.py")
 DECOMPOSITIONS = ("torch/_decomp/", "torch/_refs/")
 """Only those count from which DTensor derives a rule."""
-BELOW_DTENSOR = _in_distributed(
-    "device_mesh.py", "_mesh_layout.py", "_functional_collectives", "functional_collectives.py"
-)
-ABOVE_DTENSOR = _in_distributed(
-    "fsdp/_fully_shard/",
+MESHES = _in_distributed("device_mesh.py", "_mesh_layout.py")
+COLLECTIVES = _in_distributed("_functional_collectives", "functional_collectives.py")
+FSDP = _in_distributed("fsdp/_fully_shard/")
+CHECKPOINTS = _in_distributed(
     "_state_dict_utils.py",
     "checkpoint/default_planner.py",
     "checkpoint/planner_helpers.py",
     "checkpoint/resharding.py",
     "checkpoint/state_dict.py",
 )
+BELOW_DTENSOR = (*MESHES, *COLLECTIVES)
+ABOVE_DTENSOR = (*FSDP, *CHECKPOINTS)
 DISTRIBUTED_CODE = (DTENSOR, *BELOW_DTENSOR, *ABOVE_DTENSOR)
 CHECKED_CODE = (*DISTRIBUTED_CODE, *DECOMPOSITIONS)
 

@@ -97,8 +97,11 @@ def can_mix(placements: Sequence[Placement]) -> bool:
 
 class Mesh(NamedTuple):
     shape: tuple[int, ...]
-    kind: Literal["whole", "flattened", "inner", "outer"] = "whole"
-    """A sub-mesh is the `inner` or the `outer` dims of a mesh with one more dim, of two ranks."""
+    kind: Literal["whole", "named", "flattened", "inner", "outer"] = "whole"
+    """All but a `whole` one have dims named x, y and so on.
+
+    A sub-mesh is the `inner` or the `outer` dims of a mesh with one more dim, of two ranks.
+    """
 
     @property
     def ndim(self) -> int:
@@ -140,7 +143,7 @@ class Mesh(NamedTuple):
         shape = {"inner": (2, *self.shape), "outer": (*self.shape, 2)}.get(self.kind, self.shape)
         names = tuple("xyzw"[: len(shape)])
         made = f"init_device_mesh(DEVICE, {shape}, mesh_dim_names={names})"
-        if self.kind == "flattened":
-            return [f"mesh = {made}", "mesh._flatten()"]
+        if not self.is_sub_mesh:
+            return [f"mesh = {made}", *(["mesh._flatten()"] if self.kind == "flattened" else [])]
         own, other = (names[1:], names[0]) if self.kind == "inner" else (names[:-1], names[-1])
         return [f"root = {made}", f"mesh, sibling = root[{', '.join(map(repr, own))}], root[{other!r}]"]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardbot_validator.protocol.checked_code import CONTEXT_PARALLEL, DTENSOR
+from shardbot_validator.protocol.checked_code import CHECKPOINTS, COLLECTIVES, CONTEXT_PARALLEL, DTENSOR, FSDP, MESHES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +21,27 @@ class Workload:
     recipe: str = ""
     """`module:NAME` in `cases/subjects/`. An op has none."""
     area: tuple[str, ...] = ()
-    """Prefixes of paths. If it has any, a diff runs it only for an edit to those, and the index leaves it out."""
+    """Prefixes of `path:function`. With any, a diff runs it only for an edit there, and the index leaves it out."""
 
     @property
     def is_in_the_index(self) -> bool:
         return not (self.needs_cuda or self.has_a_stand_in or self.area)
 
+
+def _in_dtensor(*places: str) -> tuple[str, ...]:
+    return tuple(DTENSOR + place for place in places)
+
+
+_STYLES = _in_dtensor("parallel/style.py")
+_MASKS = _in_dtensor("_ops/_embedding_ops.py", "_ops/_mask_buffer.py", "placement_types.py:_MaskPartial")
+_PARTIALS = _in_dtensor("placement_types.py:Partial", "_ops/_math_ops.py:_NormPartial")
+_TRACING = _in_dtensor("_api.py:DTensor.__tensor_", "_api.py:DTensor.__coerce_", "_api.py:DTensor._stable_hash")
+_AUTOGRAD = _in_dtensor("_api.py:_ToTorchTensor", "_api.py:_FromTorchTensor", "_redistribute.py:Redistribute")
+_STRIDES = _in_dtensor("_utils.py:compute_global_tensor_info", "_redistribute.py:_redistribute_backward")
+_FSDP_LOADING = (
+    f"{FSDP[0]}_fsdp_param.py:FSDPParam.reset_",
+    f"{FSDP[0]}_fsdp_param_group.py:FSDPParamGroup._register_state",
+)
 
 OPERATIONS = {
     "dtensor.redistribute": Workload(recipe="redistribution:REDISTRIBUTE", cases=1200, step=100, milliseconds=12),
@@ -46,6 +61,37 @@ OPERATIONS = {
         recipe="parallel_loss:LOSS_PARALLEL", cases=96, step=48, milliseconds=100, real_ranks=True
     ),
     "dtensor.register_sharding": Workload(recipe="own_rules:REGISTER_SHARDING", cases=96, step=48),
+    "dtensor.fsdp": Workload(recipe="fsdp:FSDP", cases=120, step=15, milliseconds=500, area=FSDP),
+    "dtensor.fsdp_precision": Workload(
+        recipe="fsdp_precision:PRECISION", cases=90, step=30, milliseconds=80, area=FSDP
+    ),
+    "dtensor.meshes": Workload(recipe="meshes:MESHES", cases=300, step=50, milliseconds=60, area=MESHES),
+    "dtensor.collectives": Workload(
+        recipe="collectives:EAGER", cases=400, step=100, milliseconds=40, real_ranks=True, area=COLLECTIVES
+    ),
+    "dtensor.compiled_collectives": Workload(
+        recipe="collectives:COMPILED", cases=10, step=5, milliseconds=3000, real_ranks=True, area=COLLECTIVES
+    ),
+    "dtensor.checkpoint_files": Workload(
+        recipe="checkpoint_files:FILES", cases=150, step=30, milliseconds=160, area=CHECKPOINTS
+    ),
+    "dtensor.state_dicts": Workload(
+        recipe="state_dicts:STATE_DICTS", cases=60, step=10, milliseconds=600, area=(*CHECKPOINTS, *_FSDP_LOADING)
+    ),
+    "dtensor.parallel_layers": Workload(
+        recipe="layers:LAYERS", cases=90, step=15, milliseconds=150, area=(*_STYLES, *_MASKS)
+    ),
+    "dtensor.gradient_layouts": Workload(
+        recipe="gradient_layouts:GRADIENT_LAYOUTS", cases=160, step=40, milliseconds=40, area=(*_AUTOGRAD, *_STRIDES)
+    ),
+    "dtensor.compiled_partials": Workload(
+        recipe="compiled_partials:PARTIALS",
+        cases=16,
+        step=4,
+        milliseconds=1600,
+        real_ranks=True,
+        area=(*_MASKS, *_PARTIALS, *_TRACING),
+    ),
     "dtensor.random": Workload(
         recipe="randomness:RANDOM",
         cases=144,

@@ -71,7 +71,8 @@ def by_registry(affected: Affected, subjects: Subjects, edits: Edits | None) -> 
 
 def by_area(coverage: Coverage, subjects: Subjects) -> Iterator[Target]:
     for name, workload in OPERATIONS.items():
-        if edit := next((edit for edit in coverage.by_cases if edit.at.path.startswith(workload.area)), None):
+        inside = (edit for edit in coverage.by_cases if f"{edit.at.path}:{edit.name}".startswith(workload.area))
+        if edit := next(inside, None):
             why = f"{edit.name} changed, which it is written to check"
             yield Target(
                 subject=subjects[name], why=why, weight=_WRITTEN_FOR_THE_FILE, group=(name,), at_least_one_step=True

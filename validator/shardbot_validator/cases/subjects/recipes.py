@@ -20,6 +20,11 @@ _CANDIDATES = 6
 _MISSES_IN_A_ROW = 400
 
 
+def mostly(values: Sequence[Any], times: int) -> tuple[Any, ...]:
+    """For `planned`: the simplest value is drawn `times` as often as each of the others."""
+    return *[values[0]] * times, *values[1:]
+
+
 @dataclass(frozen=True, eq=False)
 class Recipe:
     choices: Mapping[str, Sequence[Any]]
