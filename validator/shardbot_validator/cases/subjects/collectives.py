@@ -183,7 +183,7 @@ def _write(
     dynamic: bool | None = None,
 ) -> Written | None:
     """`dynamic` is None where nothing is compiled."""
-    calls = (_FAMILIES | _REMAPPED)[family][slice(None) if which is _ALL else slice(which, which + 1)]
+    calls = [call for at, call in enumerate((_FAMILIES | _REMAPPED)[family]) if which in (at, _ALL)]
     ranks, local = mesh.size, _SHAPES[shape](mesh.size)
     a = numbers((ranks, *local)) % 5 - 1  # With ties, zeros and both signs.
     if not (all(_fits(call, local, dim, ranks) for call in calls) and layouts.fits(layout, a[0])):

@@ -44,7 +44,7 @@ def _write(
     body = (
         "a.requires_grad_()",
         f"b, incoming = {forward}, {gradient}",
-        f"incoming = {layouts.LAYOUTS[incoming].format('incoming')}",
+        *([] if incoming == "contiguous" else [f"incoming = {layouts.LAYOUTS[incoming].format('incoming')}"]),
         *([] if use == "accumulated" else ["[grad] = torch.autograd.grad(b, a, incoming)"]),
         *lines,
     )
