@@ -36,8 +36,12 @@ _STYLES = _in_dtensor("parallel/style.py")
 _MASKS = _in_dtensor("_ops/_embedding_ops.py", "_ops/_mask_buffer.py", "placement_types.py:_MaskPartial")
 _PARTIALS = _in_dtensor("placement_types.py:Partial", "_ops/_math_ops.py:_NormPartial")
 _TRACING = _in_dtensor("_api.py:DTensor.__tensor_", "_api.py:DTensor.__coerce_", "_api.py:DTensor._stable_hash")
-_AUTOGRAD = _in_dtensor("_api.py:_ToTorchTensor", "_api.py:_FromTorchTensor", "_redistribute.py:Redistribute")
-_STRIDES = _in_dtensor("_utils.py:compute_global_tensor_info", "_redistribute.py:_redistribute_backward")
+_AUTOGRAD = _in_dtensor(
+    "_api.py:_ToTorchTensor",
+    "_api.py:_FromTorchTensor",
+    "_redistribute.py:Redistribute",
+    "_redistribute.py:_redistribute_backward",
+)
 _FSDP_LOADING = (
     f"{FSDP[0]}_fsdp_param.py:FSDPParam.reset_",
     f"{FSDP[0]}_fsdp_param_group.py:FSDPParamGroup._register_state",
@@ -82,7 +86,7 @@ OPERATIONS = {
         recipe="layers:LAYERS", cases=90, step=15, milliseconds=150, area=(*_STYLES, *_MASKS)
     ),
     "dtensor.gradient_layouts": Workload(
-        recipe="gradient_layouts:GRADIENT_LAYOUTS", cases=160, step=40, milliseconds=40, area=(*_AUTOGRAD, *_STRIDES)
+        recipe="gradient_layouts:GRADIENT_LAYOUTS", cases=160, step=40, milliseconds=40, area=_AUTOGRAD
     ),
     "dtensor.compiled_partials": Workload(
         recipe="compiled_partials:PARTIALS",

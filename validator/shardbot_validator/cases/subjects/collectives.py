@@ -181,6 +181,7 @@ def _write(
     group: str,
     layout: str,
     dynamic: bool | None = None,
+    op_in_place: str = "sum",
 ) -> Written | None:
     """`dynamic` is None where nothing is compiled."""
     calls = [call for at, call in enumerate((_FAMILIES | _REMAPPED)[family]) if which in (at, _ALL)]
@@ -189,7 +190,7 @@ def _write(
     if not (all(_fits(call, local, dim, ranks) for call in calls) and layouts.fits(layout, a[0])):
         return None
     if family in _REMAPPED:
-        backward, group = False, "mesh.get_group()"
+        backward, group, op = False, "mesh.get_group()", op_in_place
     if not all(_accepts(call, group, op, backward=backward) for call in calls):
         return None
     blanks, lay_out = _blanks(ranks, local[0] if local else 0, op, dim, root), layouts.LAYOUTS[layout].format
@@ -237,11 +238,18 @@ EAGER = Recipe(
     planned={"op": mostly(tuple(_REDUCED), 2), "family": mostly(tuple(_FAMILIES), 2)},
 )
 COMPILED = Recipe(
-    _CHOICES | {"family": (*_FAMILIES, *_REMAPPED), "which": (0, 1, 2, _ALL), "dynamic": (False, True)},
+    _CHOICES
+    | {
+        "family": (*_FAMILIES, *_REMAPPED),
+        "which": (0, 1, 2, _ALL),
+        "dynamic": (False, True),
+        "op_in_place": tuple(_REDUCED),
+    },
     _write,
     planned={
         "which": (_ALL,),
-        "op": ("sum", "avg"),
+        "op": ("sum",),
+        "op_in_place": ("avg", "max"),
         "mesh": common.LINES[:1],
         "shape": (1,),
         "dim": (0, 1, -1),
