@@ -1,6 +1,7 @@
 """The subjects that are not ops, on one tree that has a fault planted for several of them."""
 
 import contextlib
+import os
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ from shardbot.review.running.trees import Trees
 from shardbot.runner.host import Host
 from shardbot.runner.validator import Slots, start_validator
 from shardbot.trees.overlay import Build, lay_out
+from shardbot_validator.cases.subjects import RECIPES
 from shardbot_validator.protocol.checked_code import DISTRIBUTED_CODE
 from shardbot_validator.protocol.results import Symptom
 from shardbot_validator.protocol.scope import Scope
@@ -34,13 +36,22 @@ _PTRRLoadBalancer._generate_indices = lambda self, restore=False: _indices(self)
     "_dtensor_spec.py": """
 _equal = DTensorSpec._check_equals
 DTensorSpec._check_equals = lambda a, b, skip_shapes=False: skip_shapes or _equal(a, b)""",
+    "../fsdp/_fully_shard/_fsdp_collectives.py": """
+_get_gradient_divide_factors = lambda *args: (None, None, ReduceOp.SUM, ReduceOp.SUM)""",
+    "../device_mesh.py": """
+_unflatten = DeviceMesh._unflatten
+DeviceMesh._unflatten = lambda mesh, dim, sizes, names: _unflatten(mesh, dim, sizes[::-1], names[::-1])""",
+    "../_functional_collectives.py": "permute_tensor = lambda tensor, *args: tensor",
+    "../checkpoint/resharding.py": """
+_overlap = _shards_get_overlap_region_wrt_saved_tensor
+_shards_get_overlap_region_wrt_saved_tensor = lambda **shards: [(d, 0, *rest) for d, _, *rest in _overlap(**shards)]""",
 }
 
 
 @contextlib.contextmanager
 def validator_with(planted):
     build = Build.of(sys.executable)
-    paths = {f"torch/distributed/tensor/{name}": text for name, text in planted.items()}
+    paths = {os.path.normpath(f"torch/distributed/tensor/{name}"): text for name, text in planted.items()}
     with (
         lay_out(build, {path: build.read(path) + f"\n{text}\n".encode() for path, text in paths.items()}) as tree,
         start_validator("the tree", tree, Options(), Host(), Slots(2), marked=DISTRIBUTED_CODE) as validator,
@@ -74,10 +85,11 @@ def test_the_self_test_passes_with_its_speed_ups(released):
 
 @pytest.mark.parametrize("subject", OPERATIONS)
 def test_each_subject_runs_and_the_repro_of_a_right_case_says_right(released, subject):
-    cases = first_cases(released, subject, 1 if subject == "dtensor.compile" else 12)
+    cases = first_cases(released, subject, max(1, min(12, 2000 // OPERATIONS[subject].milliseconds)))
     checked = check(released, cases)
     assert [result.problem for result in checked.results if result.status in ("no result", "crashes")] == []
-    assert any(line.startswith("torch/distributed/tensor/") for line in checked.executed)
+    area = tuple(place.partition(":")[0] for place in OPERATIONS[subject].area) or "torch/distributed/tensor/"
+    assert any(line.startswith(area) for line in checked.executed)
     right = [case for case, result in zip(cases.cases, checked.results, strict=True) if result.is_right][:2]
     symptom = Symptom(problem="wrong values", is_one_of_several=True, relative_tolerance=1e-2, absolute_tolerance=1e-3)
     assert set(released.run(Confirm([(cases.only([case]), symptom) for case in right]))) == {"right"}
@@ -93,6 +105,10 @@ def test_each_subject_runs_and_the_repro_of_a_right_case_says_right(released, su
         ("dtensor.random", 4),
         ("dtensor.context_parallel", 4),
         ("dtensor.load_balancers", 8),
+        ("dtensor.fsdp_precision", 6),
+        ("dtensor.meshes", 50),
+        ("dtensor.collectives", 40),
+        ("dtensor.checkpoint_files", 6),
     ],
 )
 def test_a_planted_fault_is_found_and_its_repro_shows_it_there_alone(released, faulty, subject, count):
@@ -105,6 +121,34 @@ def test_a_planted_fault_is_found_and_its_repro_shows_it_there_alone(released, f
     fault = [(witness.case, witness.symptom)]
     assert (faulty.run(Confirm(fault)), released.run(Confirm(fault))) == (["mismatch"], ["right"])
     assert "shardbot" not in witness.repro
+
+
+def simplest_but(subject, **choices):
+    recipe = RECIPES[subject]
+    return recipe.case(
+        {name: values.index(choices[name]) if name in choices else 0 for name, values in recipe.choices.items()}
+    ).stored()
+
+
+def test_a_sum_in_place_of_the_mean_of_gradients_is_found(released, faulty):
+    case = simplest_but("dtensor.fsdp")
+    assert [check(tree, case).results[0].problem for tree in (faulty, released)] == ["wrong values", ""]
+
+
+@pytest.mark.parametrize(
+    ("subject", "choices", "gist"),
+    [
+        ("dtensor.meshes", {"use": "redistribute", "order": "reversed"}, "wrong values"),
+        ("dtensor.parallel_layers", {"then": "a norm", "hands_on_pieces": True, "tokens": 5}, "wrong shape"),
+        ("dtensor.fsdp", {"model": "branches that differ by rank"}, "wrong values"),
+    ],
+)
+def test_a_fault_of_the_release_is_confirmed_and_is_the_same_on_each_run(released, subject, choices, gist):
+    case = simplest_but(subject, **choices)
+    [[witness]] = released.run(WriteUp([(case, 0)], True))
+    assert (witness.gist, released.run(Confirm([(witness.case, witness.symptom)]))) == (gist, ["mismatch"])
+    first, again = check(released, case.only(case.cases * 2)).results
+    assert first.fingerprint == again.fingerprint
 
 
 def test_mutants_are_new_cases_near_their_parent(released):
