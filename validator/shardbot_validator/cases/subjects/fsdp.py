@@ -171,6 +171,11 @@ def _write(**choices: Any) -> Written | None:
     run = _Run(**choices).suiting_its_mesh_dims()
     if not run.is_valid:
         return None
+    if run.model == _ROUTED[0]:
+        # Releases get this wrong. Together with an option that a change brings, it would pass for the change's fault.
+        run = replace(
+            run, switch="none", call="plain", accumulation="none", divide_factor=None, shard_dim=None, reshard=None
+        )
     program = Program(
         inputs={"x": run.batch()},
         body=(*run.building(), *run.sharding(), *run.training(is_plain=False)),
