@@ -193,6 +193,8 @@ def _write(
         backward, group, op = False, "mesh.get_group()", op_in_place
     if not all(_accepts(call, group, op, backward=backward) for call in calls):
         return None
+    if op in ("max", "min") and any("all_reduce_coalesced" in call.source for call in calls):
+        backward = False  # It saves an output that gloo is still writing, and so raises on some runs only.
     blanks, lay_out = _blanks(ranks, local[0] if local else 0, op, dim, root), layouts.LAYOUTS[layout].format
     sources = [call.source.format(**blanks) for call in calls]
     body = [f"group, x = {group}, {lay_out('a[rank]')}{'.requires_grad_()' * backward}"]
