@@ -24,7 +24,6 @@ env:
   PACKAGE: ${{ inputs.package }}
   SETTINGS: ${{ inputs.settings }}
 
-# plan and publish have what the caller grants. Naming `statuses` here would stop callers that do not grant it.
 jobs:
   plan:
     if: >-
@@ -36,6 +35,11 @@ jobs:
       && (github.event.action != 'closed' || startsWith(github.event.pull_request.base.ref, 'gh/'))
     runs-on: ubuntu-latest
     timeout-minutes: 35
+    permissions:
+      checks: write
+      contents: read
+      pull-requests: write
+      statuses: write
     outputs:
       plan: ${{ steps.work.outputs.plan }}
     steps:
@@ -118,6 +122,11 @@ jobs:
     if: always() && needs.plan.outputs.plan
     runs-on: ubuntu-latest
     timeout-minutes: 40
+    permissions:
+      checks: write
+      contents: read
+      pull-requests: write
+      statuses: write
     steps:
       - uses: actions/setup-python@v6
         continue-on-error: true

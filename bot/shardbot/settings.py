@@ -209,10 +209,10 @@ def _names(model: type[BaseModel] = Settings) -> list[str]:
 
 
 def _read_file(file: Path) -> dict[str, Any]:
-    # Text copied from a web page has no-break spaces, which TOML allows only in strings and comments.
-    text = re.sub(r"(?m)^[^\"'#\n]+", lambda start: start[0].replace("\xa0", " "), _read_text(file))
     try:
-        values = _tidied(tomllib.loads(text), never_empty=("mode", "undecided"))  # Their defaults open the gate.
+        values = _tidied(
+            tomllib.loads(_read_text(file)), never_empty=("mode", "undecided")
+        )  # Their defaults open the gate.
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{file} is not valid TOML: {error}; text needs straight quotes around it") from None
     paths = {name: value for name in _PATHS if isinstance(value := values.get(name), str)}
@@ -238,7 +238,7 @@ def _unquoted(value: str) -> str:
 def _read_text(file: Path) -> str:
     try:
         content = file.read_bytes()
-        return re.sub(r"\r+\n?", "\n", content.decode(json.detect_encoding(content))).rstrip("\x1a")
+        return content.decode(json.detect_encoding(content))
     except OSError as error:
         shown = "the private key's file (for the key itself, set private_key)" if "BEGIN" in str(file) else file
         raise UsageError(f"cannot read {shown}: {error.strerror}") from None

@@ -134,17 +134,12 @@ def test_the_top_of_a_stack_is_held_whichever_pr_finishes_first(github, start, o
     assert "#1" in github.check_on(upper)["output"]["title"]
 
 
-def test_a_status_says_what_the_check_does_and_a_caller_need_not_allow_it(github, start):
-    number, head = open_pull(github, "wrong amax")
+def test_a_status_says_what_the_check_does(github, start):
+    _, head = open_pull(github, "wrong amax")
     (run := start()).job("plan")
     assert github.statuses[head] == {STATUS: "pending"}
     run.finish()
     assert github.statuses[head] == {STATUS: "failure"}
-    head = push(github, number, "wrong amax")
-    run = start()
-    run.granted = {name: level for name, level in run.granted.items() if name != "statuses"}
-    run.all()
-    assert (conclusion(github, head), head in github.statuses) == ("failure", False)
 
 
 def test_a_review_ends_soon_after_a_block_so_that_it_can_be_shown(github, start, tmp_path, monkeypatch):

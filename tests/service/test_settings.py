@@ -33,7 +33,6 @@ def read(tmp_path, monkeypatch):
 SAME = {
     "a BOM and CRLF": "\ufeff" + FILE.replace("\n", "\r\n"),
     "UTF-16": FILE.encode("utf-16"),
-    "no-break spaces": FILE.replace(" = ", "\xa0=\xa0"),
     "a trailing slash": FILE.replace("v3", "v3/"),
     "a number in quotes": FILE.replace("= 7", '= " 7"'),
     "other spellings": FILE.replace("app_id", "SHARDBOT_APP_ID").replace("x_d", "x-d").replace("block", "Block"),

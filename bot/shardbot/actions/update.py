@@ -112,9 +112,8 @@ def put_check(workflow: Workflow, head: str, check: Check, *, number: int | None
     check = replace(check, details_url=check.details_url or workflow.url)
     workflow.client.put_check(head, name, check, external_id=str(number or ""))
     # GitHub files our check under the commit's first workflow run, and PyTorch's merge bot forgets that run once the
-    # same workflow has run again. A status belongs to no run. Callers that predate this do not grant the permission.
-    with replies.unless_refused():
-        workflow.client.put_status(head, f"{name} / may merge", check)
+    # same workflow has run again. A status belongs to no run.
+    workflow.client.put_status(head, f"{name} / may merge", check)
 
 
 def _stored_on(workflow: Workflow, pull: Pull) -> tuple[CheckText | None, CheckData | None]:

@@ -35,13 +35,11 @@ def actions(context: click.Context) -> None:
 
 @actions.command()
 def plan() -> None:
-    """Read the event, answer commands, and set the step's outputs `plan` and `group` if something is to run."""
+    """Read the event, answer commands, and set the step's output `plan` if something is to run."""
     payload = Path(variable(os.environ, "GITHUB_EVENT_PATH")).read_bytes()
     if planned := plan_run(_workflow(), variable(os.environ, "GITHUB_EVENT_NAME"), payload):
-        # For workflows that cancel runs by it: a PR needs one full review at a time, beside those of named ops.
-        group = planned.name if any(it.command.is_full for it in planned.reviews) else planned.reviews[0].id
         with Path(variable(os.environ, "GITHUB_OUTPUT")).open("a", encoding="utf-8") as outputs:
-            outputs.write(f"plan={planned.model_dump_json()}\ngroup={group}\n")
+            outputs.write(f"plan={planned.model_dump_json()}\n")
     click.echo(f"Will review {planned.commits.head}" if planned else "Nothing to run")
 
 
