@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from shardbot.actions.stored import CommentData, with_data
 from shardbot.actions.update import Snapshot, read_pull, update, update_stack_above
-from shardbot.actions.workflow import Plan, PlannedReview, Workflow, outlasting_github
+from shardbot.actions.workflow import AssignedReview, Assignment, Workflow, outlasting_github
 from shardbot.gate import decision as gate
 from shardbot.gate.commands import Help, Mistake, Validate
 from shardbot.gate.decision import PullState
-from shardbot.gate.requests import Request, follow
+from shardbot.gate.requests import Request
 from shardbot.gate.waivers import Waiver
 from shardbot.github import replies
 from shardbot.github.events import PullEvent, read_event
@@ -18,7 +18,7 @@ from shardbot.render.github import messages
 
 
 @outlasting_github
-def plan_run(workflow: Workflow, kind: str, payload: bytes) -> Plan | None:
+def plan_run(workflow: Workflow, kind: str, payload: bytes) -> Assignment | None:
     """None if nothing is to run."""
     event = read_event(kind.removesuffix("_target"), payload, name=workflow.policy.name)
     if not isinstance(event, PullEvent):
@@ -38,13 +38,15 @@ def plan_run(workflow: Workflow, kind: str, payload: bytes) -> Plan | None:
     if Validate() in asked:
         due += gate.reviews_due(gate.with_started(state, Validate()), workflow.policy)
     reviews = [
-        PlannedReview(id=f"{workflow.run_id}-{index}", command=command, requests=tuple(asked.get(command, ())))
+        AssignedReview(id=f"{workflow.run_id}-{index}", command=command, requests=tuple(asked.get(command, ())))
         for index, command in enumerate(dict.fromkeys([*asked, *due]))
     ]
     _start(workflow, replace(seen, state=state), reviews)
     if not (reviews and state.commits):
         return None
-    return Plan(name=event.name, commits=state.commits, reviews=tuple(reviews), has_waivers=bool(state.memory.waivers))
+    return Assignment(
+        name=event.name, commits=state.commits, reviews=tuple(reviews), has_waivers=bool(state.memory.waivers)
+    )
 
 
 def _follow(
@@ -53,23 +55,18 @@ def _follow(
     """The state after the event's commands, and the reviews that they ask for."""
     client, asked = workflow.client, dict[Validate, list[Request]]()
     for request in event.requests:
-        can_write = not isinstance(request.command, Help | Mistake) and client.can_write(request.user)
-        is_author = pull is not None and request.user == pull.author
-        answer, memory = follow(request, state, workflow.policy, can_write=can_write, is_author=is_author)
-        state = replace(state, memory=memory)
+        answer, state = replies.follow_request(client, request, state, workflow.policy, pull)
+        replies.acknowledge(client, request, answer)
         if isinstance(answer, Validate):
             asked.setdefault(answer, []).append(request)
-            replies.react(client, request, "eyes")
             continue
-        if not isinstance(answer, Help | Waiver):
-            replies.react(client, request, "confused")
         data = CommentData(waiver=answer if isinstance(answer, Waiver) else None)
         text = with_data(messages.reply(answer, name=workflow.policy.name), data)
         replies.reply(client, int(event.name), request, text)
     return state, asked
 
 
-def _start(workflow: Workflow, seen: Snapshot, reviews: Sequence[PlannedReview]) -> None:
+def _start(workflow: Workflow, seen: Snapshot, reviews: Sequence[AssignedReview]) -> None:
     # A review replaces one of the same command that is under way: its workflow run may be gone for good.
     commands = [review.command for review in reviews]
     replaced = {it.id for it in seen.state.results if it.running and it.command in commands}

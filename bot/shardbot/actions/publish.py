@@ -7,7 +7,7 @@ from pathlib import Path
 from shardbot.actions.memory import Conversation
 from shardbot.actions.stored import CommentData, with_data
 from shardbot.actions.update import put_check, put_report, read_pull, update, update_stack_above
-from shardbot.actions.workflow import Plan, Workflow, outlasting_github, report_file
+from shardbot.actions.workflow import Assignment, Workflow, outlasting_github, report_file
 from shardbot.errors import UsageError
 from shardbot.gate.commits import Commits
 from shardbot.gate.decision import PullState, abandoned
@@ -24,21 +24,21 @@ MAX_REPORT_BYTES = 128 << 20
 
 
 @outlasting_github
-def publish_reports(workflow: Workflow, plan: Plan, folder: Path) -> None:
+def publish_reports(workflow: Workflow, assignment: Assignment, folder: Path) -> None:
     results = []
-    for index, review in enumerate(plan.reviews):
-        report = _read_report(report_file(folder, index), plan.commits, workflow.policy.xfails_block)
+    for index, review in enumerate(assignment.reviews):
+        report = _read_report(report_file(folder, index), assignment.commits, workflow.policy.xfails_block)
         results.append(Result(id=review.id, command=review.command, report=report, url=workflow.url))
     # First, because a reply also stores that its command found a block, and the gate needs to know that.
-    _answer(workflow, plan, results)
-    pull = workflow.open_pull(plan.name)
-    if pull is None or pull.head.sha != plan.commits.head:
-        _abandon(workflow, plan, closed=pull is None)
+    _answer(workflow, assignment, results)
+    pull = workflow.open_pull(assignment.name)
+    if pull is None or pull.head.sha != assignment.commits.head:
+        _abandon(workflow, assignment, closed=pull is None)
         if pull is None or not any(result.fails and not result.command.is_full for result in results):
             return
-    seen = read_pull(workflow, plan.name, pull)
+    seen = read_pull(workflow, assignment.name, pull)
     now = seen.state.commits
-    current = results if now and (now.base, now.head) == (plan.commits.base, plan.commits.head) else []
+    current = results if now and (now.base, now.head) == (assignment.commits.base, assignment.commits.head) else []
     update_stack_above(workflow, pull, update(workflow, seen, lambda state: _with_results(state, current)))
 
 
@@ -65,26 +65,26 @@ def _read_report(file: Path, commits: Commits, xfails_block: bool) -> Report:
     return report
 
 
-def _answer(workflow: Workflow, plan: Plan, results: Sequence[Result]) -> None:
-    if plan.number is None or not any(review.requests for review in plan.reviews):
+def _answer(workflow: Workflow, assignment: Assignment, results: Sequence[Result]) -> None:
+    if assignment.number is None or not any(review.requests for review in assignment.reviews):
         return
-    pull = workflow.open_pull(plan.name)
-    overtaken = pull is None or pull.head.sha != plan.commits.head
-    waivers = Conversation.read(workflow, plan.number).memory().waivers
+    pull = workflow.open_pull(assignment.name)
+    overtaken = pull is None or pull.head.sha != assignment.commits.head
+    waivers = Conversation.read(workflow, assignment.number).memory().waivers
     context = comment_context(workflow.policy, waivers, workflow.url)
-    for review, result in zip(plan.reviews, results, strict=True):
+    for review, result in zip(assignment.reviews, results, strict=True):
         assert result.report
         text = messages.run_stopped() if overtaken and not result.fails else render_reply(result.report, context)
         data = CommentData(recheck=result.command if result.fails and not result.command.is_full else None)
         for request in review.requests:
-            replies.reply(workflow.client, plan.number, request, with_data(text, data))
+            replies.reply(workflow.client, assignment.number, request, with_data(text, data))
 
 
-def _abandon(workflow: Workflow, plan: Plan, *, closed: bool) -> None:
-    head, policy = plan.commits.head, workflow.policy
+def _abandon(workflow: Workflow, assignment: Assignment, *, closed: bool) -> None:
+    head, policy = assignment.commits.head, workflow.policy
     check = workflow.client.check(head, policy.name)
     if check and check.conclusion is None:
         stopped = display(abandoned(policy), policy, head=head)
-        put_check(workflow, head, replace(stopped.check, text=check.text), number=plan.number)
-        if closed and plan.number:
-            put_report(workflow, plan.number, stopped)
+        put_check(workflow, head, replace(stopped.check, text=check.text), number=assignment.number)
+        if closed and assignment.number:
+            put_report(workflow, assignment.number, stopped)

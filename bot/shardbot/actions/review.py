@@ -1,24 +1,23 @@
 """The jobs that run torch: the review of a PR, and the audit of a nightly."""
 
 import contextlib
+import math
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import tenacity
 
 from shardbot import machine
-from shardbot.actions.workflow import Plan, Workflow
-from shardbot.builds.choose import choose_build
+from shardbot.actions.workflow import AssignedReview, Assignment, Workflow
 from shardbot.builds.environments import nightly_python
 from shardbot.builds.index import list_wheels
 from shardbot.builds.settings import NoBuildFits
-from shardbot.errors import Cancelled, Outage, UsageError
-from shardbot.gate.commands import Validate
-from shardbot.gate.results import incomplete, keeping, timed_out
+from shardbot.errors import Outage, UsageError
+from shardbot.gate.results import keeping
 from shardbot.github.connection import GitHubError, Unavailable
 from shardbot.github.mirror import Mirror
 from shardbot.options import Options
@@ -27,98 +26,70 @@ from shardbot.review.on_build import diff_on_build
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.settings import Settings
+from shardbot.watcher import Watcher
 from shardbot_validator.protocol.report import Report
 
 # This job may not write, so a block shows only once it has ended. It goes on for this long, to find what else blocks.
 AFTER_A_BLOCK_SECONDS = 300.0
 ASK_GITHUB_SECONDS = 120.0
 _OUTAGE_SECONDS = 3600
-_WATCH_SECONDS = 0.2
 
 
 @dataclass
 class Review:
-    """One review of a plan. `save` gets what is confirmed as it comes, since the job may be ended at any time."""
+    """One review of an assignment. It stops itself: a job that GitHub cancels stays on the commit, and stops merges."""
 
     workflow: Workflow
-    plan: Plan
-    command: Validate
+    assignment: Assignment
+    assigned: AssignedReview
     save: Callable[[Report], None]
-    _confirmed: Report | None = None
-    _blocked_at: float | None = None
-    _stopped_with: Report | None = None
-    _cancelled: threading.Event = field(default_factory=threading.Event)
+    _blocked_at: float = math.inf
+    _asked_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> Report:
         """What goes wrong is in the report, so that the PR is told why."""
-        patiently = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type((Outage, Unavailable)),
-            wait=tenacity.wait_exponential(max=60),
-            stop=tenacity.stop_after_delay(_OUTAGE_SECONDS),
-            reraise=True,
+        watcher = Watcher(
+            commits=self.assignment.commits,
+            seconds=self.workflow.settings.run_timeout_seconds,
+            keep=self._keep,
+            unfinished="The review job ended before the review did",
+            reason_to_stop=self._reason_to_stop,
+            stopped=self.save,
         )
         try:
-            report = patiently(self._compare)
-        except Cancelled:
-            assert self._stopped_with
-            report = self._stopped_with
+            report = self._compare(watcher)
         except (UsageError, NoBuildFits, GitHubError, OSError) as error:
-            report = self.plan.commits.not_validated(str(error))
-        return keeping(self._confirmed, report)
+            report = self.assignment.commits.not_validated(str(error))
+        return keeping(watcher.confirmed, report)
 
-    def _compare(self) -> Report:
-        settings, client, commits = self.workflow.settings, self.workflow.client, self.plan.commits
-        options = self.workflow.policy.options(self.command)
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type((Outage, Unavailable)),
+        wait=tenacity.wait_exponential(max=60),
+        stop=tenacity.stop_after_delay(_OUTAGE_SECONDS),
+        reraise=True,
+    )
+    def _compare(self, watcher: Watcher) -> Report:
+        settings, client, commits = self.workflow.settings, self.workflow.client, self.assignment.commits
+        options = self.workflow.policy.options(self.assigned.command)
         with _this_machine(settings, options) as (options, host), tempfile.TemporaryDirectory() as folder:
-            change = Mirror(Path(folder), client).read(commits)
-            origin, env = client.about().clone_url, client.git_env()
-            build = choose_build(
-                settings.build, change, merge_base=commits.trunk, clone_url=origin, git_env=env, cache=host.cache
-            )
-            with self._watched():
-                host = replace(host, cancelled=self._cancelled, found=self._found)
-                return diff_on_build(build, settings.build, change, options, host)
+            change, build = Mirror(Path(folder), client).sources(commits, settings.build, cache=host.cache)
+            return watcher.run(partial(diff_on_build, build, settings.build, change, options), host)
 
-    def _found(self, partial: Report) -> None:
-        cut_short = incomplete(partial, "The review job ended before the review did")
-        self._confirmed, self._blocked_at = keeping(self._confirmed, cut_short), self._blocked_at or time.monotonic()
-        self.save(self._confirmed)
+    def _keep(self, confirmed: Report) -> None:
+        self._blocked_at = min(self._blocked_at, time.monotonic())
+        self.save(confirmed)
 
-    @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
-        """The review stops itself. GitHub could do it, but a cancelled job stays on the commit and stops merges."""
-        over, started = threading.Event(), time.monotonic()
-        limit, commits = self.workflow.settings.run_timeout_seconds, self.plan.commits
-
-        def watch() -> None:
-            asked_at = started
-            while not (over.wait(_WATCH_SECONDS) or self._stopped_with):
-                now = time.monotonic()
-                if now - started > limit:
-                    self._stop(timed_out(commits, limit))
-                elif self._blocked_at and not self.plan.has_waivers and now - self._blocked_at > AFTER_A_BLOCK_SECONDS:
-                    self._stop(commits.not_validated("The review was stopped early, to show what blocks"))
-                elif now - asked_at > ASK_GITHUB_SECONDS:
-                    asked_at = now
-                    if self._is_overtaken():
-                        self._stop(commits.not_validated("The PR was closed, or has a newer commit"))
-
-        threading.Thread(target=watch, daemon=True).start()
-        try:
-            yield
-        finally:
-            over.set()
-
-    def _stop(self, report: Report) -> None:
-        self._stopped_with = report
-        self._cancelled.set()
-
-    def _is_overtaken(self) -> bool:
-        try:
-            pull = self.workflow.open_pull(self.plan.name)
-        except GitHubError:
-            return False
-        return pull is None or pull.head.sha != self.plan.commits.head
+    def _reason_to_stop(self) -> str | None:
+        now = time.monotonic()
+        if now - self._blocked_at > AFTER_A_BLOCK_SECONDS and not self.assignment.has_waivers:
+            return "The review was stopped early, to show what blocks"
+        if now - self._asked_at > ASK_GITHUB_SECONDS:
+            self._asked_at = now
+            with contextlib.suppress(GitHubError):
+                pull = self.workflow.open_pull(self.assignment.name)
+                if pull is None or pull.head.sha != self.assignment.commits.head:
+                    return "The PR was closed, or has a newer commit"
+        return None
 
 
 def audit_nightly(settings: Settings, ops: tuple[str, ...]) -> Report:

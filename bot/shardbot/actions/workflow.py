@@ -1,4 +1,4 @@
-"""What the jobs share: the workflow run that they are part of, and the plan."""
+"""What the jobs share: the workflow run that they are part of, and what the first assigns to the others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,18 +26,18 @@ outlasting_github = tenacity.retry(
 """For a whole job: no timer comes after it to try again."""
 
 
-class PlannedReview(BaseModel):
+class AssignedReview(BaseModel):
     id: str
     command: Validate
     requests: tuple[Request, ...] = ()
     """Those that its report answers."""
 
 
-class Plan(BaseModel):
+class Assignment(BaseModel):
     name: str
     """A PR's number, or a merge queue's branch."""
     commits: Commits
-    reviews: tuple[PlannedReview, ...]
+    reviews: tuple[AssignedReview, ...]
     has_waivers: bool = False
 
     @property
@@ -46,7 +46,7 @@ class Plan(BaseModel):
 
 
 def report_file(folder: Path, index: int) -> Path:
-    """Where the plan's review with that index leaves its report."""
+    """Where the assignment's review with that index leaves its report."""
     return folder / (f"report-{index + 1}.json" if index else "report.json")
 
 

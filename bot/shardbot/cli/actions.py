@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from shardbot.actions.plan import plan_run
 from shardbot.actions.publish import publish_reports
 from shardbot.actions.review import Review, audit_nightly
-from shardbot.actions.workflow import Plan, Workflow, report_file, variable
+from shardbot.actions.workflow import Assignment, Workflow, report_file, variable
 from shardbot.errors import UsageError
 from shardbot.github.connection import GitHubError
 from shardbot.github.events import Malformed
@@ -37,10 +37,10 @@ def actions(context: click.Context) -> None:
 def plan() -> None:
     """Read the event, answer commands, and set the step's output `plan` if something is to run."""
     payload = Path(variable(os.environ, "GITHUB_EVENT_PATH")).read_bytes()
-    if planned := plan_run(_workflow(), variable(os.environ, "GITHUB_EVENT_NAME"), payload):
+    if assignment := plan_run(_workflow(), variable(os.environ, "GITHUB_EVENT_NAME"), payload):
         with Path(variable(os.environ, "GITHUB_OUTPUT")).open("a", encoding="utf-8") as outputs:
-            outputs.write(f"plan={planned.model_dump_json()}\n")
-    click.echo(f"Will review {planned.commits.head}" if planned else "Nothing to run")
+            outputs.write(f"plan={assignment.model_dump_json()}\n")
+    click.echo(f"Will review {assignment.commits.head}" if assignment else "Nothing to run")
 
 
 @actions.command()
@@ -49,18 +49,18 @@ def review(folder: Path) -> None:
     """Run the diffs that $PLAN describes, in the sandbox, and write their reports to FOLDER."""
     for old in folder.glob("report*.json"):  # A runner's workspace outlives its jobs.
         old.unlink()
-    workflow, planned = _workflow(), _plan()
+    workflow, assignment = _workflow(), _assignment()
     del os.environ["GITHUB_TOKEN"]
-    for index, wanted in enumerate(planned.reviews):
+    for index, wanted in enumerate(assignment.reviews):
         file = report_file(folder, index)
-        _write(Review(workflow, planned, wanted.command, partial(_write_json, file=file)).run(), file)
+        _write(Review(workflow, assignment, wanted, partial(_write_json, file=file)).run(), file)
 
 
 @actions.command()
 @_folder
 def publish(folder: Path) -> None:
     """Publish the report in FOLDER for $PLAN, or "Not validated" if it is absent or wrong."""
-    publish_reports(_workflow(), _plan(), folder)
+    publish_reports(_workflow(), _assignment(), folder)
 
 
 @actions.command()
@@ -88,9 +88,9 @@ def _workflow() -> Workflow:
     return Workflow.of(load_settings(), os.environ)
 
 
-def _plan() -> Plan:
+def _assignment() -> Assignment:
     try:
-        return Plan.model_validate_json(variable(os.environ, "PLAN"))
+        return Assignment.model_validate_json(variable(os.environ, "PLAN"))
     except ValidationError as error:
         raise UsageError("PLAN is not the output of `shardbot actions plan`") from error
 

@@ -41,7 +41,13 @@ class UnknownId:
     suggestion: str | None
 
 
-Reply = Help | Mistake | Refusal | UnknownId | Waiver
+@dataclass(frozen=True)
+class OverLimit:
+    what: Literal["commands", "runs"]
+    limit: int
+
+
+Reply = Help | Mistake | Refusal | UnknownId | OverLimit | Waiver
 """An answer that needs no review."""
 
 

@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from shardbot.gate.commands import Validate
-from shardbot.gate.commits import Commits
 from shardbot.gate.waivers import Fault, blockers
 from shardbot.reports.verdict import for_its_own_ops
 from shardbot_validator.protocol.report import Report, Verdict
@@ -39,10 +38,6 @@ def incomplete(report: Report, because: str) -> Report:
     """What blocks still does. The reason stays with it, so that waiving those faults does not make it a pass."""
     verdict: Verdict = "fail" if report.verdict == "fail" else "undecided"
     return replace(report, verdict=verdict, undecided_because=because, undecided_kind=None)
-
-
-def timed_out(commits: Commits, seconds: float) -> Report:
-    return commits.not_validated(f"The run did not end within {seconds:g} s")
 
 
 def keeping(confirmed: Report | None, report: Report) -> Report:

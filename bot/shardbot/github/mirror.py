@@ -10,6 +10,8 @@ from pathlib import Path
 
 import structlog
 
+from shardbot.builds.choose import choose_build
+from shardbot.builds.settings import BuildChoice, BuildSettings
 from shardbot.errors import UsageError
 from shardbot.gate.commits import Commits
 from shardbot.github.client import Client
@@ -55,6 +57,12 @@ class Mirror:
         except OSError as error:  # Not knowing is never "no DTensor files".
             log.warning("cannot list the changed files", error=str(error))
             return commits, True
+
+    def sources(self, commits: Commits, settings: BuildSettings, *, cache: Path) -> tuple[Change, BuildChoice]:
+        """All that a review needs from GitHub: the change, and the build to lay it over."""
+        change, origin, env = self.read(commits), self.client.about().clone_url, self.client.git_env()
+        build = choose_build(settings, change, merge_base=commits.trunk, clone_url=origin, git_env=env, cache=cache)
+        return change, build
 
     def read(self, commits: Commits) -> Change:
         """Raises Outage for what may pass, and UsageError for what is wrong with the commits."""

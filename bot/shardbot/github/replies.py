@@ -2,13 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Literal
+from dataclasses import replace
 
 import structlog
 
-from shardbot.gate.requests import Request
+from shardbot.gate.commands import Help, Mistake, Validate
+from shardbot.gate.decision import PullState
+from shardbot.gate.policy import Policy
+from shardbot.gate.requests import Reply, Request, follow
+from shardbot.gate.waivers import Waiver
 from shardbot.github.client import Client
 from shardbot.github.connection import GitHubError, Unavailable
+from shardbot.github.records import Pull
 
 log = structlog.get_logger()
 
@@ -20,17 +25,27 @@ def reply_marker(request_id: str) -> str:
     return f"{MARKER_START}{request_id} -->"
 
 
+def follow_request(
+    client: Client, request: Request, state: PullState, policy: Policy, pull: Pull | None
+) -> tuple[Validate | Reply, PullState]:
+    """The review to start or the reply to give, and the state afterwards."""
+    can_write = not isinstance(request.command, Help | Mistake) and client.can_write(request.user)
+    is_author = pull is not None and request.user == pull.author
+    answer, memory = follow(request, state, policy, can_write=can_write, is_author=is_author)
+    return answer, replace(state, memory=memory)
+
+
+def acknowledge(client: Client, request: Request, answer: Validate | Reply) -> None:
+    if request.comment_id and not isinstance(answer, Help | Waiver):
+        with unless_refused():
+            client.react(request.comment_id, "eyes" if isinstance(answer, Validate) else "confused")
+
+
 def reply(client: Client, number: int | None, request: Request, text: str) -> None:
     """Answer a command, once however often this is called. The Re-run button is answered by the check alone."""
     if number and request.comment_id:
         with unless_refused():
             client.put_comment(number, reply_marker(request.id), text)
-
-
-def react(client: Client, request: Request, content: Literal["eyes", "confused"]) -> None:
-    if request.comment_id:
-        with unless_refused():
-            client.react(request.comment_id, content)
 
 
 @contextlib.contextmanager

@@ -1,13 +1,12 @@
 """Takes the stored commands of one PR to the gate, starts the reviews that they ask for, and answers them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import structlog
 
-from shardbot.gate.commands import Help, Mistake, Validate
+from shardbot.gate.commands import Validate
 from shardbot.gate.decision import PullState, with_started
-from shardbot.gate.requests import Request, follow
-from shardbot.gate.waivers import Waiver
+from shardbot.gate.requests import OverLimit, Reply, Request
 from shardbot.github import replies
 from shardbot.github.client import Client
 from shardbot.github.records import Pull
@@ -33,7 +32,7 @@ class Answers:
         """The state afterwards."""
         for waiting in self.coordinator.store.open_requests(self.tracked):
             if waiting.over_limit:
-                self._refuse(waiting.request, messages.too_many_commands(self.coordinator.settings.commands_per_hour))
+                self._reply(waiting.request, OverLimit("commands", self.coordinator.settings.commands_per_hour))
             elif waiting.review_id is None:
                 state = self._follow(waiting.request, state)
         return state
@@ -52,15 +51,12 @@ class Answers:
     def _follow(self, request: Request, state: PullState) -> PullState:
         log.info("command", user=request.user, line=request.line)
         policy = self.coordinator.settings.policy()
-        can_write = not isinstance(request.command, Help | Mistake) and self.client.can_write(request.user)
-        is_author = self.pull is not None and request.user == self.pull.author
-        answer, memory = follow(request, state, policy, can_write=can_write, is_author=is_author)
-        state, self.tracked.memory = replace(state, memory=memory), memory
+        answer, state = replies.follow_request(self.client, request, state, policy, self.pull)
+        self.tracked.memory = state.memory
         self.coordinator.store.save_pull(self.tracked)
         if isinstance(answer, Validate):
             return self._start(answer, request, state)
-        respond = self._answer if isinstance(answer, Help | Waiver) else self._refuse
-        respond(request, messages.reply(answer, name=policy.name))
+        self._reply(request, answer)
         return state
 
     def _start(self, command: Validate, request: Request, state: PullState) -> PullState:
@@ -70,18 +66,18 @@ class Answers:
         if same is None:
             narrow = [review for review in active if review.user == request.user and not review.order.command.is_full]
             if not command.is_full and len(narrow) >= MAX_REVIEWS_PER_USER:  # A PR has one full review at a time.
-                self._refuse(request, messages.too_many_runs(MAX_REVIEWS_PER_USER))
+                self._reply(request, OverLimit("runs", MAX_REVIEWS_PER_USER))
                 return state
             self.coordinator.start_review(request.id, self.tracked, command, user=request.user)
             if store.is_active(request.id):  # An update that failed halfway may have started it, long ago.
                 state = with_started(state, command)
-        replies.react(self.client, request, "eyes")
+        replies.acknowledge(self.client, request, command)
         store.await_review(request, same.id if same else request.id)
         return state
 
-    def _refuse(self, request: Request, text: str) -> None:
-        replies.react(self.client, request, "confused")
-        self._answer(request, text)
+    def _reply(self, request: Request, answer: Reply) -> None:
+        replies.acknowledge(self.client, request, answer)
+        self._answer(request, messages.reply(answer, name=self.coordinator.settings.name))
 
     def _answer(self, request: Request, text: str) -> None:
         replies.reply(self.client, self.tracked.number, request, text)

@@ -1,6 +1,5 @@
 """The job that puts a review's sources in the database, where any worker can reach them, and queues the review."""
 
-from shardbot.builds.choose import choose_build
 from shardbot.builds.settings import NoBuildFits
 from shardbot.errors import UsageError
 from shardbot.service.coordinator import Coordinator
@@ -12,15 +11,7 @@ def fetch(coordinator: Coordinator, review_id: str, part: int) -> None:
         return
     mirror = coordinator.mirror(review.order.repository)
     try:
-        change = mirror.read(review.order.commits)
-        build = choose_build(
-            settings.build,
-            change,
-            merge_base=review.order.commits.trunk,
-            clone_url=mirror.client.about().clone_url,
-            git_env=mirror.client.git_env(),
-            cache=settings.state_dir,
-        )
+        change, build = mirror.sources(review.order.commits, settings.build, cache=settings.state_dir)
     except (UsageError, NoBuildFits) as error:
         coordinator.give_up(review, part, str(error))
         return

@@ -3,16 +3,15 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-import sqlalchemy as sa
 import structlog
 
 from shardbot.builds.environments import nightly_python
 from shardbot.builds.settings import BuildChoice
-from shardbot.errors import Cancelled, UsageError
-from shardbot.gate.results import STILL_RUNNING, incomplete, keeping, timed_out
+from shardbot.errors import UsageError
+from shardbot.gate.results import STILL_RUNNING
 from shardbot.options import Options
 from shardbot.review import diff
 from shardbot.review.on_build import diff_on_build
@@ -24,11 +23,11 @@ from shardbot.service.records import Device, Review
 from shardbot.service.store import Store
 from shardbot.settings import Settings
 from shardbot.trees.changes import Change
+from shardbot.watcher import Watcher
 from shardbot_validator.protocol.report import Report
 
 log = structlog.get_logger()
 
-_WATCH_SECONDS = 0.5
 _STOP_SECONDS = 0.1
 _NEWS_SECONDS = 30  # The first fault is told at once. Each telling rewrites the comment, so later ones are gathered.
 
@@ -63,11 +62,7 @@ class Worker:
                 report = review.order.commits.not_validated(f"The worker died {ATTEMPTS} times during this run")
             else:
                 log.info("review started", run=review_id, part=part, worker=self.id)
-                with self._watched(review, part) as host:
-                    report = self._compare(review, part, *sources, host)
-        except Cancelled:
-            log.info("review cancelled", run=review_id, part=part)
-            return
+                report = self._watcher(review, part).run(partial(self._compare, review, part, *sources), self.host)
         except UsageError as error:
             report = review.order.commits.not_validated(str(error))
         finally:
@@ -76,7 +71,7 @@ class Worker:
                 threading.Event().wait()  # The job stays unfinished, so it is taken over.
             outlasting_the_database(self.store.forget_starts)(review_id, part)
             self._current.clear()
-        outlasting_the_database(end_part)(self.store, self.queues, review, part, report, self.device)
+        self._end(review, part, self.device, report)
 
     def _compare(self, review: Review, part: int, change: Change, build: BuildChoice, host: Host) -> Report:
         options = replace(review.order.options, device=self.device)
@@ -98,36 +93,33 @@ class Worker:
             ops = diff.affected_ops(change, options, replace(host, python=python))
         return scheduling.count_parts(ops=len(ops), workers=peers)
 
-    @contextlib.contextmanager
-    def _watched(self, review: Review, part: int) -> Iterator[Host]:
-        """A host that keeps each fault as it is found, and is cancelled at the time limit or once nobody wants it.
+    def _watcher(self, review: Review, part: int) -> Watcher:
+        news, quiet_until = threading.Event(), 0.0
 
-        The time counts from here, so neither the queue nor an outage uses any of it.
-        """
-        over, news, limit = threading.Event(), threading.Event(), self.settings.run_timeout_seconds
-        deadline, earlier = time.monotonic() + limit, self.store.progress(review).get(part)
-
-        def found(partial: Report) -> None:
-            report = keeping(earlier, incomplete(partial, STILL_RUNNING))
-            outlasting_the_database(self.store.set_progress)(review.id, part, report)
+        def keep(confirmed: Report) -> None:
+            outlasting_the_database(self.store.set_progress)(review.id, part, confirmed)
             news.set()
 
-        def watch() -> None:
-            quiet_until = 0.0
-            while not over.wait(_WATCH_SECONDS):
-                with contextlib.suppress(sa.exc.SQLAlchemyError):
-                    if not self.store.is_active(review.id):
-                        over.set()
-                    elif time.monotonic() > deadline:
-                        end_part(self.store, self.queues, review, part, timed_out(review.order.commits, limit), None)
-                        over.set()
-                    elif news.is_set() and time.monotonic() > quiet_until:
-                        news.clear()
-                        outlasting_the_database(self.queues.update_pull)(review.order.repository, review.order.pull)
-                        quiet_until = time.monotonic() + _NEWS_SECONDS
+        @outlasting_the_database
+        def tell_news_and_ask_if_wanted() -> str | None:
+            nonlocal quiet_until
+            if news.is_set() and time.monotonic() > quiet_until:
+                news.clear()
+                outlasting_the_database(self.queues.update_pull)(review.order.repository, review.order.pull)
+                quiet_until = time.monotonic() + _NEWS_SECONDS
+            return None if self.store.is_active(review.id) else "The PR was closed, or has a newer commit"
 
-        threading.Thread(target=watch, daemon=True).start()
-        try:
-            yield replace(self.host, cancelled=over, found=found)
-        finally:
-            over.set()
+        return Watcher(
+            commits=review.order.commits,
+            seconds=self.settings.run_timeout_seconds,
+            keep=keep,
+            unfinished=STILL_RUNNING,
+            reason_to_stop=tell_news_and_ask_if_wanted,
+            stopped=partial(self._end, review, part, None),
+            confirmed=self.store.progress(review).get(part),
+        )
+
+    @outlasting_the_database
+    def _end(self, review: Review, part: int, device: Device | None, report: Report) -> None:
+        if self.store.is_active(review.id):
+            end_part(self.store, self.queues, review, part, report, device)

@@ -5,7 +5,7 @@ from typing import NamedTuple, assert_never
 
 from shardbot.gate.commands import Help, Mistake
 from shardbot.gate.decision import Notice
-from shardbot.gate.requests import Refusal, Reply, UnknownId
+from shardbot.gate.requests import OverLimit, Refusal, Reply, UnknownId
 from shardbot.gate.waivers import Waiver
 from shardbot.render.wording.summary import short_name
 from shardbot.render.wording.text import code, inline, plural
@@ -79,6 +79,10 @@ def reply(answer: Reply, *, name: str) -> str:
                 return "No finding blocks this PR, so there is nothing to waive."
             hint = _hint(suggestion) or f" These do: {', '.join(map(code, known[:20]))}."
             return f"No finding with the ID {code(given, 60)} blocks this PR.{hint}"
+        case OverLimit(what, limit):
+            if what == "runs":
+                return f"You have {limit} runs under way already. Ask again when one has ended."
+            return f"That is more than {limit} commands from you in an hour. This one, and more like it, are ignored."
         case Waiver():
             return _waived(answer)
     assert_never(answer)
@@ -114,11 +118,3 @@ Waiving needs write permission.
 
 def run_stopped() -> str:
     return "That run was stopped, because the PR was closed or its commits changed. Ask again if you still need it."
-
-
-def too_many_runs(limit: int) -> str:
-    return f"You have {limit} runs under way already. Ask again when one has ended."
-
-
-def too_many_commands(limit: int) -> str:
-    return f"That is more than {limit} commands from you in an hour. This one, and more like it, are ignored."
