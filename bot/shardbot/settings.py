@@ -15,13 +15,15 @@ import platformdirs
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationError, field_validator
-from pydantic_settings import (
-    BaseSettings,
-    EnvSettingsSource,
-    InitSettingsSource,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
 )
 
 from shardbot.builds.settings import BuildSettings
@@ -39,17 +41,8 @@ _Path = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute()
 _Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix=PREFIX,
-        env_nested_delimiter="_",
-        env_nested_max_split=1,
-        env_ignore_empty=True,
-        enable_decoding=False,
-        validate_default=False,
-        frozen=True,
-        coerce_numbers_to_str=True,
-    )
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     format: int = Field(default=1, ge=1, le=1)
 
@@ -152,6 +145,9 @@ class Settings(BaseSettings):
         return self.webhook_secret.get_secret_value()
 
 
+_NAMES = [*(Settings.model_fields.keys() - {"build"}), *(f"build.{name}" for name in BuildSettings.model_fields)]
+
+
 def settings_file(given: Path | None = None) -> Path | None:
     """`given`, else `$SHARDBOT_CONFIG`, else ./shardbot.toml if it exists."""
     named = _unquoted(os.environ.get(f"{PREFIX}CONFIG", ""))
@@ -161,51 +157,33 @@ def settings_file(given: Path | None = None) -> Path | None:
 def load_settings(file: Path | None = None, **flags: Any) -> Settings:
     """A command's `flags` over the environment over the settings file."""
     file = settings_file(file)
-    in_file = InitSettingsSource(Settings, _read_file(file) if file else {})
-    return _from_sources(InitSettingsSource(Settings, _tidied(flags)), _Environment(Settings), in_file)
+    in_file, in_environment = _read_file(file) if file else {}, _read_environment()
+    build = {name.removeprefix("build."): value for name, value in in_environment.items() if "." in name}
+    if isinstance(table := in_file.get("build", {}), dict):
+        in_file["build"] = table | build
+    return settings_of(
+        in_file | {name: value for name, value in in_environment.items() if "." not in name} | _tidied(flags)
+    )
 
 
-def settings_of(**flags: Any) -> Settings:
-    """A command's `flags` alone, read as any other setting is."""
-    return _from_sources(InitSettingsSource(Settings, _tidied(flags)))
-
-
-def _from_sources(*sources: PydanticBaseSettingsSource) -> Settings:
-    class Loaded(Settings):
-        @classmethod
-        def settings_customise_sources(cls, *_: Any, **__: Any) -> tuple[PydanticBaseSettingsSource, ...]:
-            return sources
-
+def settings_of(values: Mapping[str, Any]) -> Settings:
     try:
-        return Loaded()
+        return Settings.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]  # Its message alone: the value could be a secret.
         name = ".".join(map(str, first["loc"]))
         if first["type"] == "extra_forbidden":
-            raise _unknown(name, _names()) from None
+            raise _unknown(name, _NAMES) from None
         raise UsageError(f"the setting {name} is wrong: {first['msg'].removeprefix('Value error, ')}") from None
 
 
-class _Environment(EnvSettingsSource):
-    """Our variables alone, without the quotes and spaces that env files leave around values."""
-
-    def __init__(self, model: type[BaseSettings]) -> None:
-        super().__init__(model)
-        known = [PREFIX + name.upper().replace(".", "_") for name in _names()]
-        for variable in os.environ.keys() - known:
-            # Only a near miss is an error: other programs, Kubernetes among them, also set variables with our prefix.
-            if variable.startswith(PREFIX) and _nearest(variable, known, cutoff=0.8):
-                raise _unknown(variable, known)
-        self.env_vars = {name.lower(): value for name in known if (value := _unquoted(os.environ.get(name, "")))}
-
-
-def _names(model: type[BaseModel] = Settings) -> list[str]:
-    """Every setting, as `name` or `table.name`."""
-    names = []
-    for name, field in model.model_fields.items():
-        is_table = isinstance(field.default, BaseModel)
-        names += [f"{name}.{inner}" for inner in _names(type(field.default))] if is_table else [name]
-    return names
+def _read_environment() -> dict[str, str]:
+    known = {PREFIX + name.upper().replace(".", "_"): name for name in _NAMES}
+    for variable in os.environ.keys() - known:
+        # Only a near miss is an error: other programs, Kubernetes among them, also set variables with our prefix.
+        if variable.startswith(PREFIX) and _nearest(variable, known, cutoff=0.8):
+            raise _unknown(variable, known)
+    return {name: value for variable, name in known.items() if (value := _unquoted(os.environ.get(variable, "")))}
 
 
 def _read_file(file: Path) -> dict[str, Any]:

@@ -74,8 +74,8 @@ def test_our_comment_is_found_past_the_first_page_and_a_copy_by_someone_else_is_
 
 def test_a_retried_check_is_one_check_with_each_annotation_once(github, client, head):
     github.faults += [Fault("POST .*/check-runs", after_effect=True), Fault("PATCH .*/check-runs", after_effect=True)]
-    client.put_check(head, "shardbot", FAILED, external_id="1")
-    client.put_check(head, "shardbot", replace(FAILED, annotations=(NOTE, replace(NOTE, line=9))), external_id="1")
+    client.put_check(head, "shardbot", FAILED)
+    client.put_check(head, "shardbot", replace(FAILED, annotations=(NOTE, replace(NOTE, line=9))))
     [check] = github.checks_on(head)
     assert [note["start_line"] for note in check["annotations"]] == [3, 9]
 
@@ -102,7 +102,7 @@ def test_a_pr_deep_in_a_long_stack_has_its_neighbours():
 def test_a_workflow_token_publishes_beside_the_app(github, client, head, number):
     workflow = Client(TokenConnection(github.url, github.issue_token()), github.repository)
     for each in (client, workflow, workflow):
-        each.put_check(head, "shardbot", FAILED, external_id="1")
+        each.put_check(head, "shardbot", FAILED)
         each.put_comment(number, MARKER, "text")
     assert [check["app"]["slug"] for check in github.checks_on(head)] == ["shardbot", "github-actions"]
     assert [c["user"]["login"] for c in github.bot_comments(number)] == ["shardbot[bot]", "github-actions[bot]"]

@@ -85,6 +85,6 @@ def _abandon(workflow: Workflow, assignment: Assignment, *, closed: bool) -> Non
     check = workflow.client.check(head, policy.name)
     if check and check.conclusion is None:
         stopped = display(abandoned(policy), policy, head=head)
-        put_check(workflow, head, replace(stopped.check, text=check.text), number=assignment.number)
+        put_check(workflow, head, replace(stopped.check, text=check.text))
         if closed and assignment.number:
             put_report(workflow, assignment.number, stopped)

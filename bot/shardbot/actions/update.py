@@ -107,10 +107,10 @@ def update_stack_above(workflow: Workflow, pull: Pull, below: Below | None = Non
         below = update(workflow, read_pull(workflow, str(upper.number), upper), lambda state: state)
 
 
-def put_check(workflow: Workflow, head: str, check: Check, *, number: int | None) -> None:
+def put_check(workflow: Workflow, head: str, check: Check) -> None:
     name = workflow.policy.name
     check = replace(check, details_url=check.details_url or workflow.url)
-    workflow.client.put_check(head, name, check, external_id=str(number or ""))
+    workflow.client.put_check(head, name, check)
     # GitHub files our check under the commit's first workflow run, and PyTorch's merge bot forgets that run once the
     # same workflow has run again. A status belongs to no run.
     workflow.client.put_status(head, f"{name} / may merge", check)
@@ -168,7 +168,7 @@ def _write(workflow: Workflow, seen: Snapshot, state: PullState, decision: Decis
         twin = workflow.open_pull(seen.data.name)
         if twin and twin.head.sha == head:
             return False
-    put_check(workflow, head, replace(shown.check, text=text), number=pull.number)
+    put_check(workflow, head, replace(shown.check, text=text))
     return True
 
 

@@ -3,11 +3,11 @@
 import importlib.metadata
 import os
 import shutil
-import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
+from pathlib import Path
 
 from shardbot import machine
 from shardbot.adopt.manifest import EVENTS, PERMISSIONS
@@ -21,6 +21,7 @@ from shardbot.runner.host import Host
 from shardbot.runner.sandbox import SHARED_PROCESSES, has_own_processes
 from shardbot.service.database import open_database
 from shardbot.settings import Settings
+from shardbot.trees.git import Git
 
 STALE_INDEX_DAYS = 14
 
@@ -69,14 +70,14 @@ def _try(subject: str, check: Callable[[], str], usual_fix: str) -> Diagnosis:
         return Diagnosis(subject, str(wrong), wrong.fix)
     except Unavailable as error:
         return Diagnosis(subject, str(error), "check github_url, and that this machine can reach it")
-    except (UsageError, GitHubError, OSError, subprocess.TimeoutExpired) as error:
+    except (UsageError, GitHubError, OSError) as error:
         return Diagnosis(subject, str(error), usual_fix)
 
 
 def _git_version() -> str:
     if shutil.which("git") is None:
         raise UsageError("git is not on the PATH")
-    return subprocess.run(["git", "--version"], capture_output=True, text=True, check=False).stdout.strip()
+    return Git(Path()).text("--version")
 
 
 def _key(settings: Settings) -> str:
@@ -110,11 +111,7 @@ def _permissions(connection: AppConnection, repository: str) -> str:
 
 
 def _clone(client: Client) -> str:
-    command = ["git", "ls-remote", "--", (url := client.about().clone_url), "HEAD"]
-    env = os.environ | client.git_env()
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120, check=False)
-    if done.returncode:
-        raise OSError(done.stderr.strip())
+    Git(Path(), client.git_env(), 120).run("ls-remote", "--", url := client.about().clone_url, "HEAD")
     return f"can read {url}"
 
 

@@ -39,8 +39,8 @@ def setup(
     code: str | None,
 ) -> None:
     """Register the GitHub App through your browser, and write its key and the settings."""
-    given = {"PUBLIC_URL": public_url, "REPOSITORIES": repository, "GITHUB_URL": github_url}
-    wanted = settings_of(**given)
+    given = {"public_url": public_url, "repositories": repository, "github_url": github_url}
+    wanted = settings_of({name: value.strip() for name, value in given.items() if value.strip()})
     owners = {name.partition("/")[0] for name in wanted.repositories}
     if len(owners) != 1 or not (wanted.public_url and repository.strip()):
         raise UsageError("give a --public-url, and repositories of one owner: the App is private to that owner")

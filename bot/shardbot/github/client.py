@@ -59,7 +59,7 @@ class Client:
         """Signs git in, with the token in neither a file nor a command line."""
         basic = base64.b64encode(f"x-access-token:{self.connection.token(self.repository)}".encode()).decode()
         config = {"http.extraHeader": f"Authorization: Basic {basic}", **(config or {})}
-        env = {"GIT_CONFIG_COUNT": str(len(config)), "GIT_TERMINAL_PROMPT": "0"}
+        env = {"GIT_CONFIG_COUNT": str(len(config))}
         for index, (key, value) in enumerate(config.items()):
             env |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
         return env
@@ -180,7 +180,7 @@ class Client:
         return ours[0].id
 
     def put_check(
-        self, head: str, name: str, check: Check, *, external_id: str = "", known: Sequence[CheckRun] | None = None
+        self, head: str, name: str, check: Check, *, known: Sequence[CheckRun] | None = None
     ) -> list[CheckRun] | None:
         """Make `check` the one check run of the bot's on `head` that counts.
 
@@ -189,13 +189,11 @@ class Client:
         # A red check is too important to trust our notes for: a passing run that we do not know of would hide it.
         trusted = known if check.conclusion in (None, *_PASSING) else None
         with contextlib.suppress(Unavailable):
-            return self._put_check(head, name, check, external_id, trusted)
-        retried(self._put_check)(head, name, check, external_id, None)
+            return self._put_check(head, name, check, trusted)
+        retried(self._put_check)(head, name, check, None)
         return None  # A POST that timed out may yet take effect.
 
-    def _put_check(
-        self, head: str, name: str, check: Check, external_id: str, known: Sequence[CheckRun] | None
-    ) -> list[CheckRun]:
+    def _put_check(self, head: str, name: str, check: Check, known: Sequence[CheckRun] | None) -> list[CheckRun]:
         runs = list(map(_check_run, self._our_check_runs(head, name)) if known is None else known)
         # GitHub accepts a request to reopen a completed run, and leaves it completed.
         if runs and (check.conclusion or runs[-1].conclusion is None):
@@ -203,9 +201,9 @@ class Client:
             # An update appends annotations, so it must leave out those that are there.
             there = self._pages(f"{path}/annotations") if runs.pop().annotations and check.annotations else ()
             seen = {(note["path"], note["start_line"], note["title"]) for note in there}
-            newest = self._call("PATCH", path, _check_fields(check, external_id, without=seen))
+            newest = self._call("PATCH", path, _check_fields(check, without=seen))
         else:
-            fields = _check_fields(check, external_id) | {"name": name, "head_sha": head}
+            fields = _check_fields(check) | {"name": name, "head_sha": head}
             newest = self._call("POST", "/check-runs", fields)
         # Among runs of one name, PyTorch's merge bot takes any that passes. So an older one may pass only if all do.
         superseded = "neutral" if check.advisory else "cancelled"
@@ -229,7 +227,7 @@ def _check_run(run: Any) -> CheckRun:
     return CheckRun(id=run["id"], conclusion=run["conclusion"], annotations=run["output"]["annotations_count"])
 
 
-def _check_fields(check: Check, external_id: str, *, without: set[Any] | None = None) -> dict[str, Any]:
+def _check_fields(check: Check, *, without: set[Any] | None = None) -> dict[str, Any]:
     annotations = [
         {
             "path": note.path,
@@ -243,7 +241,6 @@ def _check_fields(check: Check, external_id: str, *, without: set[Any] | None = 
         if (note.path, note.line, note.title) not in (without or ())
     ]
     fields = {
-        "external_id": external_id or None,
         "status": "completed" if check.conclusion else "in_progress",
         "conclusion": check.conclusion,
         "details_url": check.details_url,

@@ -81,9 +81,9 @@ class Publisher:
 
     def _put_check(self, head: str, check: Check) -> None:
         commit = f"{self.tracked.repository}@{head}"
-        known, name, number = self.store.check_runs(commit), self.policy.name, str(self.tracked.number or "")
+        known = self.store.check_runs(commit)
         self.store.set_check_runs(commit, None)  # Should this fail halfway, the next attempt asks GitHub.
-        self.store.set_check_runs(commit, self.client.put_check(head, name, check, external_id=number, known=known))
+        self.store.set_check_runs(commit, self.client.put_check(head, self.policy.name, check, known=known))
 
 
 def _lock(head: str) -> threading.Lock:
