@@ -34,6 +34,7 @@ from shardbot.options import Options
 PREFIX = "SHARDBOT_"
 DEFAULT_FILE = Path("shardbot.toml")
 _PATHS = ("private_key_file", "state_dir")
+_NEVER_EMPTY = ("mode", "undecided", "xfails_block", "losses_block", "repositories")  # Their defaults open the gate.
 _PEM = re.compile(r"-----BEGIN ([A-Z ]*PRIVATE KEY)-----(.*?)-----END \1-----", re.DOTALL)
 
 _AnyCase = BeforeValidator(lambda value: value.lower().replace("-", "_") if isinstance(value, str) else value)
@@ -63,6 +64,8 @@ class Settings(BaseModel):
 
     host: str = "127.0.0.1"
     port: int = Field(default=8080, ge=0, le=65535)
+    metrics_host: str = "127.0.0.1"
+    metrics_port: int = Field(default=9464, ge=0, le=65535)
     public_url: str | None = None
     database_url: SecretStr | None = None
     state_dir: _Path = Field(default_factory=lambda: platformdirs.user_state_path("shardbot"))
@@ -92,6 +95,8 @@ class Settings(BaseModel):
         listed = given if isinstance(given, list | tuple) else [given]
         words = [word for item in listed for word in re.findall(r"""[^\s,;\[\]"']+""", str(item))]
         names = [re.sub(r"^https?://[^/]+/", "", word).strip("/").removesuffix(".git").lower() for word in words]
+        if not names:
+            raise ValueError("it must name at least one repository")
         for name in names:
             if not re.fullmatch(r"[\w-]+/[\w.-]+", name, re.ASCII):
                 raise ValueError(f"{name!r} is not of the form owner/name")
@@ -188,23 +193,21 @@ def _read_environment() -> dict[str, str]:
 
 def _read_file(file: Path) -> dict[str, Any]:
     try:
-        values = _tidied(
-            tomllib.loads(_read_text(file)), never_empty=("mode", "undecided")
-        )  # Their defaults open the gate.
+        values = _tidied(tomllib.loads(_read_text(file)))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{file} is not valid TOML: {error}; text needs straight quotes around it") from None
     paths = {name: value for name in _PATHS if isinstance(value := values.get(name), str)}
     return values | {name: file.parent / Path(path).expanduser() for name, path in paths.items()}
 
 
-def _tidied(table: Mapping[str, Any], *, never_empty: tuple[str, ...] = ()) -> dict[str, Any]:
+def _tidied(table: Mapping[str, Any]) -> dict[str, Any]:
     """Keys as the model spells them, and text without the space around it. An empty value is no value."""
     tidy = {}
     for key, value in table.items():
-        value = _tidied(value) if isinstance(value, dict) else value.strip() if isinstance(value, str) else value
-        if value != "" or key in never_empty:
-            tidy[key.lower().replace("-", "_").removeprefix(PREFIX.lower())] = value
-    return tidy
+        if (name := key.lower().replace("-", "_").removeprefix(PREFIX.lower())) in tidy:
+            raise UsageError(f"the setting {name} is given twice")
+        tidy[name] = _tidied(value) if isinstance(value, dict) else value.strip() if isinstance(value, str) else value
+    return {name: value for name, value in tidy.items() if value != "" or name in _NEVER_EMPTY}
 
 
 def _unquoted(value: str) -> str:

@@ -62,6 +62,7 @@ def main():
         port = free_port()
         print("A stand-in for GitHub is running. In another terminal, in this folder, run:\n")
         print(f"export SHARDBOT_PORT={port} SHARDBOT_STATE_DIR={folder}/state SHARDBOT_CONFIG={folder}/shardbot.toml")
+        print(f"export SHARDBOT_METRICS_PORT={free_port()}")
         print(f"shardbot setup --config $SHARDBOT_CONFIG --github-url {github.url} \\")
         print(f"    --repository {github.repository} --public-url http://127.0.0.1:{port}")
         print("shardbot doctor\nshardbot serve\n", flush=True)

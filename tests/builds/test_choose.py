@@ -33,7 +33,9 @@ def nightlies(origin, index):
 )
 def test_the_nightly_nearest_to_the_merge_base_is_chosen(choose, nightlies, merge_base, day, behind, ahead):
     version = f"2.14.0.dev2026010{day}+cpu"
-    assert choose(merge_base) == BuildChoice(source="nightly", version=version, behind=behind, ahead=ahead)
+    chosen = choose(merge_base)
+    assert all(other.behind + other.ahead >= behind + ahead for other in chosen.others)
+    assert (chosen.source, chosen.version, chosen.behind, chosen.ahead) == ("nightly", version, behind, ahead)
 
 
 def test_a_release_is_placed_by_its_own_commit(choose, nightlies, origin, index):

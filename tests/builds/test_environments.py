@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from shardbot.builds.environments import built_python, nightly_python
+from shardbot.builds.environments import _is_lacking, built_python, installable, nightly_python
 from shardbot.builds.kept import KeptEnvironments
-from shardbot.builds.settings import BuildSettings, NoBuildFits
+from shardbot.builds.settings import BuildChoice, BuildSettings, NoBuildFits
 from shardbot.errors import Cancelled
 from shardbot.runner.host import Host
 from shardbot.runner.sandbox import Sandbox
@@ -51,6 +51,16 @@ def test_a_failed_install_names_its_cause_keeps_the_password_and_leaves_nothing(
         nightly_python("1.0", settings, Host(cache=tmp_path)).__enter__()
     assert "hunter2" not in str(raised.value)
     assert not [path for path in (tmp_path / "builds").iterdir() if path.is_dir()]
+
+
+def test_a_nightly_whose_dependency_the_index_lacks_gives_way_to_the_next_but_an_outage_is_waited_out(index, tmp_path):
+    needy = "Metadata-Version: 2.1\nName: torch\nVersion: 2.0\nRequires-Dist: triton==9\n"
+    index.publish("2.0", "a" * 40, files={"torch-2.0.dist-info/METADATA": needy})
+    settings, host = BuildSettings(index_url=index.url), Host(cache=tmp_path / "cache")
+    older = BuildChoice(source="nightly", version="1.0")
+    assert installable(BuildChoice(source="nightly", version="2.0", others=(older,)), settings, host) == older
+    index.down = True
+    assert not _is_lacking("ERROR: No matching distribution found for triton==9", settings)
 
 
 def test_the_command_builds_the_commit_and_only_torch_is_taken_from_its_wheel(origin, sandboxed):

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardbot.actions.stored import MAX_CHARACTERS, CheckData, pack_to_fit, unpack
-from shardbot.gate.commands import Validate
+from shardbot.gate.commands import Request, Validate
 from shardbot.gate.commits import Commits
 from shardbot.gate.decision import Memory, PullState, abandoned, decide, remember
 from shardbot.gate.policy import Policy
-from shardbot.gate.requests import Refusal, Request, follow
+from shardbot.gate.requests import Refusal, follow
 from shardbot.gate.results import Result, incomplete
 from shardbot.gate.stacks import Below
 from shardbot.gate.waivers import Fault, Waiver

@@ -53,6 +53,11 @@ def test_only_the_given_folders_can_be_read(tmp_path):
     assert "FileNotFoundError" in run(reading(secret), readable=[given.parent])
 
 
+def test_of_the_library_path_only_pythons_own_folders_are_passed_on(monkeypatch, tmp_path):
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}:{sys.base_prefix}/lib")
+    assert run("import os; print(os.environ['LD_LIBRARY_PATH'])") == f"{sys.base_prefix}/lib"
+
+
 def test_hidden_paths_are_masked_inside_a_readable_folder_but_what_is_given_below_them_is_not(tmp_path):
     key, database, build = plant(tmp_path / "key"), plant(tmp_path / "state/db"), plant(tmp_path / "state/build/torch")
     sandbox, readable = Sandbox(hidden=[key, database.parent, tmp_path / "absent"]), [tmp_path, build.parent]
@@ -274,6 +279,15 @@ def test_the_validators_caller_learns_why_the_sandbox_stopped_it():
         for _ in range(600):
             server.run(Idle())
             time.sleep(0.1)
+
+
+def test_a_flood_of_output_does_not_bury_the_reason():
+    host = Host(launcher=Sandbox(limits=Limits(output_mib=1)))
+    stopped = pytest.raises(TaskFailed, match=r"early: the sandbox stopped it: it printed more than 1 MiB$")
+    with lay_out(Build.of(sys.executable), {}) as tree, stopped:
+        (tree.root / "sitecustomize.py").write_text("import os\nwhile True: os.write(2, b'x' * 5000)")
+        with start_server(tree, host) as server:
+            server.run(Idle())
 
 
 @pytest.mark.cuda

@@ -78,7 +78,7 @@ def test_other_events_and_repositories_are_accepted_and_ignored(github, bot):
 def test_health_and_metrics(github, bot):
     bot.check(open_pull(github, "wrong amax")[1])
     assert bot.request("/healthz")[:2] == (200, "ok\n")
-    assert bot.request("/metrics")[2].get_content_type() == "text/plain"
+    assert bot.request("/metrics")[0] == 404  # They have a port of their own.
     assert bot.metric("shardbot_deliveries_total", status="202") >= 1
     assert bot.metric("shardbot_runs_total", verdict="fail") >= 1
     assert bot.metric("shardbot_workers", device="cpu") == 1

@@ -94,7 +94,8 @@ class Service(Process):
         self.github = github
         self.url = f"http://127.0.0.1:{port}"
         github.webhook_url = f"{self.url}/webhook"
-        own = {"port": port, "public_url": self.url, "state_dir": Path(folder, "state")}
+        self._metrics_url = f"http://127.0.0.1:{(metrics_port := free_port())}/metrics"
+        own = {"port": port, "metrics_port": metrics_port, "public_url": self.url, "state_dir": Path(folder, "state")}
         super().__init__(["serve", *arguments], folder, github.settings() | own | settings, module=module)
 
     def request(self, path, body=None, headers=None):
@@ -107,7 +108,9 @@ class Service(Process):
             return response.status, response.read().decode(), response.headers
 
     def metric(self, name, **labels):
-        samples = (s for family in text_string_to_metric_families(self.request("/metrics")[1]) for s in family.samples)
+        with _DIRECT.open(self._metrics_url, timeout=60) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        samples = (sample for family in families for sample in family.samples)
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def settle(self, timeout=120, **queue):

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from shardbot.actions import upgrade
 from shardbot.actions.stored import CommentData, unpack, with_data
 from shardbot.actions.workflow import Workflow
-from shardbot.gate.commands import Validate
+from shardbot.gate.commands import Request, Validate
 from shardbot.gate.decision import Memory
-from shardbot.gate.requests import Request
 from shardbot.gate.waivers import Waiver
 from shardbot.github import replies
 from shardbot.github.events import requests_in

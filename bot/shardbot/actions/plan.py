@@ -7,9 +7,8 @@ from shardbot.actions.stored import CommentData, with_data
 from shardbot.actions.update import Snapshot, read_pull, update, update_stack_above
 from shardbot.actions.workflow import AssignedReview, Assignment, Workflow, outlasting_github
 from shardbot.gate import decision as gate
-from shardbot.gate.commands import Help, Mistake, Validate
+from shardbot.gate.commands import Help, Mistake, Request, Validate
 from shardbot.gate.decision import PullState
-from shardbot.gate.requests import Request
 from shardbot.gate.waivers import Waiver
 from shardbot.github import replies
 from shardbot.github.events import PullEvent, read_event

@@ -6,14 +6,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import tenacity
 
 from shardbot import machine
 from shardbot.actions.workflow import AssignedReview, Assignment, Workflow
-from shardbot.builds.environments import nightly_python
+from shardbot.builds.environments import installable, nightly_python
 from shardbot.builds.index import list_wheels
 from shardbot.builds.settings import NoBuildFits
 from shardbot.errors import Outage, UsageError
@@ -73,7 +72,11 @@ class Review:
         options = self.workflow.policy.options(self.assigned.command)
         with _this_machine(settings, options) as (options, host), tempfile.TemporaryDirectory() as folder:
             change, build = Mirror(Path(folder), client).sources(commits, settings.build, cache=host.cache)
-            return watcher.run(partial(diff_on_build, build, settings.build, change, options), host)
+
+            def review(host: Host) -> Report:
+                return diff_on_build(installable(build, settings.build, host), settings.build, change, options, host)
+
+            return watcher.run(review, host)
 
     def _keep(self, confirmed: Report) -> None:
         self._blocked_at = min(self._blocked_at, time.monotonic())

@@ -8,10 +8,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardbot.gate.commands import Validate, Waive
+from shardbot.gate.commands import Request, Validate, Waive
 from shardbot.gate.commits import Commits
 from shardbot.gate.policy import Status
-from shardbot.gate.requests import Request
 from shardbot.gate.results import Result
 from shardbot.gate.waivers import Fault, Waiver
 from shardbot.github.records import CheckText

@@ -8,10 +8,9 @@ import tenacity
 from pydantic import BaseModel
 
 from shardbot.errors import UsageError
-from shardbot.gate.commands import Validate
+from shardbot.gate.commands import Request, Validate
 from shardbot.gate.commits import Commits
 from shardbot.gate.policy import Policy
-from shardbot.gate.requests import Request
 from shardbot.github.client import Client
 from shardbot.github.connection import TokenConnection, Unavailable
 from shardbot.github.records import Pull

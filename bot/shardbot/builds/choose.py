@@ -66,7 +66,12 @@ def _nearest_nightly(settings: BuildSettings, history: History, merge_base: str,
             f"No build fits: the nearest, torch {version}, is {apart} commits from the merge base, "
             f"and the limit is {settings.max_distance}; {advice}"
         )
-    return BuildChoice(source="nightly", version=version, behind=behind, ahead=ahead)
+    nearest, *others = (
+        BuildChoice(source="nightly", version=version, behind=behind, ahead=ahead)
+        for apart, ahead, behind, version in sorted(placed)
+        if apart <= settings.max_distance
+    )
+    return nearest.model_copy(update={"others": tuple(others)})
 
 
 def _commit_of(wheel: Wheel, cache: Cache) -> str | None:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
 import tempfile
@@ -13,13 +14,15 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
 
+from shardbot.builds.index import answers_about
 from shardbot.builds.kept import KeptEnvironments
-from shardbot.builds.settings import BuildSettings, NoBuildFits
+from shardbot.builds.settings import BuildChoice, BuildSettings, NoBuildFits
 from shardbot.digests import digest
 from shardbot.errors import Cancelled, Outage
 from shardbot.runner.host import Host, Launcher, launch_directly
@@ -35,11 +38,38 @@ def nightly_python(version: str, settings: BuildSettings, host: Host) -> Abstrac
         venv.create(environment, symlinks=True, with_pip=True)
         pip = [_python(environment), "-m", "pip", "install", "--quiet", "--no-input", "--no-cache-dir"]
         command = [*pip, "--only-binary=:all:", f"torch=={version}"]
-        if failure := _run(command, host, env={"PIP_INDEX_URL": settings.index_url}):
+        install_torch = partial(_run, command, host, env={"PIP_INDEX_URL": settings.index_url})
+        failure = install_torch()
+        # The index may have come back since pip asked it, so a lack is believed only the second time.
+        if (
+            failure
+            and _is_lacking(failure, settings)
+            and (failure := install_torch())
+            and _is_lacking(failure, settings)
+        ):
+            raise NoBuildFits(f"No build fits: the index lacks what torch {version} needs: {failure}")
+        if failure:
             raise Outage(f"pip could not install torch {version}: {failure}")
         _lend_our_packages(environment)  # Only now, or pip would count them as installed.
 
     return _python_of([settings.index_url, version], install, settings, host)
+
+
+def _is_lacking(failure: str, settings: BuildSettings) -> bool:
+    """pip says the same of a package that an index lacks as of an index that is down, so ask the index."""
+    missing = re.search(r"No matching distribution found for ([\w.-]+)", failure)
+    return answers_about(settings.index_url, missing[1]) if missing else "ResolutionImpossible" in failure
+
+
+def installable(choice: BuildChoice, settings: BuildSettings, host: Host) -> BuildChoice:
+    """`choice`, or the next nearest nightly if the index lacks something that it depends on."""
+    if choice.source != "nightly":
+        return choice
+    *nearer, last = choice, *choice.others
+    for candidate in nearer:
+        with contextlib.suppress(NoBuildFits), nightly_python(candidate.version, settings, host):
+            return candidate
+    return last
 
 
 def built_python(clone_url: str, commit: str, settings: BuildSettings, host: Host) -> AbstractContextManager[str]:

@@ -9,7 +9,7 @@ from datetime import date
 import remotezip  # type: ignore[import-untyped]
 import requests
 from packaging.tags import sys_tags
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 from pypi_simple import NoSuchProjectError, PyPISimple, UnsupportedContentTypeError, UnsupportedRepoVersionError
 
@@ -54,6 +54,15 @@ def list_wheels(index_url: str) -> list[Wheel]:
         if name == "torch" and tags & supported and not file.is_yanked:
             wheels[version] = Wheel(version, file.url)
     return [wheels[version] for version in sorted(wheels, reverse=True)]
+
+
+def answers_about(index_url: str, project: str) -> bool:
+    """Whether the index lists the project's files or says that it has none, as PyTorch's does with a 403."""
+    try:
+        status = requests.get(f"{index_url}/{canonicalize_name(project)}/", timeout=_TIMEOUT_SECONDS).status_code
+    except requests.RequestException:
+        return False
+    return status in (200, 403, 404)
 
 
 def built_from(wheel: Wheel) -> str | None:

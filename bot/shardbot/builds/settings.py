@@ -37,6 +37,8 @@ class BuildChoice(BaseModel):
     """How many of the merge base's commits the build lacks; None if its commit is not in the repository."""
     ahead: int = 0
     clone_url: str = ""
+    others: tuple["BuildChoice", ...] = ()
+    """The next nearest nightlies, for when this one cannot be installed."""
 
 
 class NoBuildFits(Exception):

@@ -13,6 +13,7 @@ from shardbot.actions.plan import plan_run
 from shardbot.actions.publish import publish_reports
 from shardbot.actions.review import Review, audit_nightly
 from shardbot.actions.workflow import Assignment, Workflow, report_file, variable
+from shardbot.builds.settings import NoBuildFits
 from shardbot.errors import UsageError
 from shardbot.github.connection import GitHubError
 from shardbot.github.events import Malformed
@@ -80,7 +81,7 @@ def _one_line_errors() -> Iterator[None]:
         yield
     except Malformed as error:
         raise UsageError(f"the event is not one of GitHub's: {error}") from error
-    except (GitHubError, OSError) as error:
+    except (GitHubError, NoBuildFits, OSError) as error:
         raise click.ClickException(str(error)) from error
 
 

@@ -15,7 +15,14 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128
 _DTYPES = (*_FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64")
 _NUMBERS = {"--world-size": range(2, 9), "--max-samples": range(1, 1001)}
 _OP = re.compile(r"[\w.:*?\[\]]{1,100}", re.ASCII)
-_QUOTING_TAG = re.compile(r"<(/?)(?:blockquote|pre|code)\b", re.IGNORECASE)
+_QUOTING_TAG = re.compile(r"<(/?)(?:blockquote|pre|code|script|style|textarea)\b", re.IGNORECASE)
+_LAYOUT_TAG = re.compile(r"</?(?:b|strong|i|em|p|br|div|img|details|summary)(?:\s[^>]*)?/?>", re.IGNORECASE)
+_HTML_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
+_STRESSED_START = re.compile(r"^\s*([*_]{1,3})(@.*)\1")
+_BOLD = re.compile(r"(?<!\w)\*\*(\S.*?)(?<!\s)\*\*(?!\w)")
+_CALL = re.compile(r"(?<=\w)\([^()]*\)")
+_ALIASES = {"F.": "nn.functional.", "torch.Tensor.": "", "Tensor.": "", "DTensor.": ""}
+_FILLERS = ("and", "&", "please", "--op")
 _MARKDOWN = MarkdownIt("commonmark").disable("emphasis")  # `*sum*` is a glob and `__and__` is an op.
 
 
@@ -59,13 +66,39 @@ class Mistake:
 Command = Validate | Waive | Help | Mistake
 
 
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One command, from a comment or from the Re-run button."""
+
+    id: str
+    user: str
+    line: str
+    comment_id: int | None = None
+    written_at: float | None = None
+    """By GitHub's clock."""
+    surplus: bool = False
+    """Whether it is the first of those beyond a comment's limit."""
+
+    @property
+    def command(self) -> Command:
+        if self.surplus:
+            return Mistake(f"A comment takes {MAX_COMMANDS} commands, so nothing was done from here on:", self.line)
+        return parse_command(self.line)
+
+
 def find_commands(comment: str, *, name: str) -> list[str]:
     """What follows `@name` on each line that starts with it, outside quotes and code."""
     if f"@{name}".lower() not in comment.lower():
         return []
     addressed = re.compile(rf"\s*@{re.escape(name)}(?:\[bot\])?[:,]?(?:\s+(.*))?", re.IGNORECASE)
-    found = filter(None, map(addressed.fullmatch, _spoken_lines(comment)))
+    found = filter(None, (addressed.fullmatch(_unstressed(line)) for line in _spoken_lines(comment)))
     return list(dict.fromkeys(" ".join((match[1] or "").split())[:MAX_CHARACTERS] for match in found))
+
+
+def _unstressed(line: str) -> str:
+    if "@" not in line:
+        return ""
+    return _STRESSED_START.sub(r"\2", _BOLD.sub(r"\1", line.strip()[: 2 * MAX_CHARACTERS]))
 
 
 def _spoken_lines(comment: str) -> Iterator[str]:
@@ -74,11 +107,13 @@ def _spoken_lines(comment: str) -> Iterator[str]:
         if block.type.startswith("blockquote"):
             quoted += block.nesting
         line = "" if quoted <= 0 else ">"
+        if block.type == "html_block":  # It runs to the next blank line, so it takes in what follows a pasted image.
+            [block] = _MARKDOWN.parseInline(_HTML_COMMENT.sub("", block.content))
         for token in block.children or [block]:
-            if token.type in ("html_block", "html_inline"):
+            if token.type == "html_inline":
                 quoted += sum(-1 if closing else 1 for closing in _QUOTING_TAG.findall(token.content))
                 quoted = max(quoted, 0)
-                line += f"`{token.content}`"
+                line += "" if _LAYOUT_TAG.fullmatch(token.content) else token.content
             elif token.type in ("softbreak", "hardbreak"):
                 yield line
                 line = "" if quoted <= 0 else ">"
@@ -87,7 +122,7 @@ def _spoken_lines(comment: str) -> Iterator[str]:
                 line += "" if line.strip() else "["  # A line that starts in a link is no command.
             elif token.type == "link_close":
                 line += address
-            else:
+            elif token.type != "image":
                 line += token.content if token.type == "text" else f"`{token.content}`"
         yield line
 
@@ -110,7 +145,7 @@ def parse_command(line: str) -> Command:
 
 def _parse_validate(arguments: str) -> Validate | Mistake:
     dashed = re.sub("[–—]", "--", arguments)  # Phones turn two hyphens into a dash.
-    words = iter(re.sub(r"[,=`'\"“”‘’]", " ", dashed).rstrip(".! ").split())  # noqa: RUF001
+    words = iter(re.sub(r"[,;=`'\"“”‘’]", " ", _CALL.sub("", dashed.rstrip(".!? "))).split())  # noqa: RUF001
     ops, flags = [], dict[str, Any]()
     for word in words:
         flag = word.lower().replace("_", "-")
@@ -123,17 +158,21 @@ def _parse_validate(arguments: str) -> Validate | Mistake:
             if value not in map(str, allowed):
                 return Mistake(f"`{flag}` takes a number from {allowed[0]} to {allowed[-1]}")
             flags[flag[2:].replace("-", "_")] = int(value)
-        elif flag == "--op":
+        elif flag in _FILLERS:
             continue
         elif word.startswith("-"):
             return Mistake("There is no option", word, suggest(word, ("--dtype", *_NUMBERS)))
         elif _OP.fullmatch(word):
-            ops.append(word)
+            ops.append(_without_alias(word))
         else:
             return Mistake("No op has a name like", word)
     if len(set(ops)) > MAX_OPS:
         return Mistake(f"A command takes at most {MAX_OPS} names; a glob counts as one")
     return Validate(ops=tuple(dict.fromkeys(ops)), **flags)
+
+
+def _without_alias(name: str) -> str:
+    return next((full + name.removeprefix(short) for short, full in _ALIASES.items() if name.startswith(short)), name)
 
 
 def suggest(word: str, known: Collection[str]) -> str | None:

@@ -3,30 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from shardbot.gate.commands import MAX_COMMANDS, Help, Mistake, Validate, Waive, parse_command, suggest
+from shardbot.gate.commands import Help, Mistake, Request, Validate, Waive, suggest
 from shardbot.gate.decision import Memory, PullState, may_run
 from shardbot.gate.policy import Policy
 from shardbot.gate.waivers import Waiver
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """One command, from a comment or from the Re-run button."""
-
-    id: str
-    user: str
-    line: str
-    comment_id: int | None = None
-    written_at: float | None = None
-    """By GitHub's clock."""
-    surplus: bool = False
-    """Whether it is the first of those beyond a comment's limit."""
-
-    @property
-    def command(self) -> Validate | Waive | Help | Mistake:
-        if self.surplus:
-            return Mistake(f"A comment takes {MAX_COMMANDS} commands, so nothing was done from here on:", self.line)
-        return parse_command(self.line)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from shardbot.gate.commands import MAX_COMMANDS, find_commands
-from shardbot.gate.requests import Request
+from shardbot.gate.commands import MAX_COMMANDS, Request, find_commands
 from shardbot.github.records import Comment, Number, Pull, Repository, Sha, User
 from shardbot.render.github.comment import MARKER
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import structlog
 
-from shardbot.gate.commands import Help, Mistake, Validate
+from shardbot.gate.commands import Help, Mistake, Request, Validate
 from shardbot.gate.decision import PullState
 from shardbot.gate.policy import Policy
-from shardbot.gate.requests import Reply, Request, follow
+from shardbot.gate.requests import Reply, follow
 from shardbot.gate.waivers import Waiver
 from shardbot.github.client import Client
 from shardbot.github.connection import GitHubError, Unavailable

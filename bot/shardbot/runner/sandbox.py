@@ -51,6 +51,17 @@ def _bubblewrap() -> str:
     return shutil.which("bwrap") or "bwrap"
 
 
+def _pythons_libraries() -> dict[str, str]:
+    """The Python of `actions/setup-python` finds its own library only through this variable."""
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    own = [
+        folder
+        for folder in folders
+        if folder and Path(folder).resolve().is_relative_to(Path(sys.base_prefix).resolve())
+    ]
+    return {"LD_LIBRARY_PATH": os.pathsep.join(own)} if own else {}
+
+
 def _missing_gpu_device(gpu: int, dev: Path = Path("/dev")) -> Path | None:
     """After a reboot they appear only on CUDA's first use, through a setuid program that no sandbox can run."""
     arguments = {f"nvidia{gpu}": [f"-c{gpu}"], "nvidiactl": ["-c255"], "nvidia-uvm": ["-u", "-c0"]}
@@ -101,7 +112,11 @@ class Sandbox:
                     visible, self.hidden, self.writable, self.gpu, scratch_mib << 20, own_proc=not members
                 ),
                 *("--chdir", str(self.writable.resolve()) if self.writable else "/tmp"),
-                *(word for name, value in {**_ENV, **env}.items() for word in ("--setenv", name, value)),
+                *(
+                    word
+                    for name, value in {**_ENV, **_pythons_libraries(), **env}.items()
+                    for word in ("--setenv", name, value)
+                ),
                 # Should the machine run out of memory between two looks of the watchdog, the kernel kills these first.
                 *("--", "choom", "-n", "1000", "--"),
                 *("prlimit", "--core=0", f"--nproc={self.limits.processes}", f"--fsize={self.limits.disk_mib << 20}"),

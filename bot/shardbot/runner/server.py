@@ -21,6 +21,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from shardbot.errors import Cancelled
 from shardbot.runner.host import Host
+from shardbot.runner.watchdog import STOPPED
 from shardbot.trees.overlay import VALIDATOR, Tree
 from shardbot_validator.protocol.report import UndecidedKind
 from shardbot_validator.protocol.tasks import FailureKind, Request, Task, TaskFailure
@@ -152,6 +153,8 @@ class Server:
     def _read_printed(self, stream: IO[bytes]) -> None:
         with stream:
             while line := stream.readline(MAX_ERROR_CHARACTERS):
+                if line.startswith(STOPPED.encode()):  # What came before may be a flood, and would bury the reason.
+                    self._printed.clear()
                 self._printed.append(line.decode(errors="replace").strip())
                 log.debug("validator: %r", self._printed[-1])
 

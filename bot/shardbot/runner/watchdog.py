@@ -18,6 +18,7 @@ import psutil
 
 from shardbot.runner.members import Members
 
+STOPPED = "the sandbox stopped it"
 _POLL_SECONDS = 0.25
 _DISK_POLL_SECONDS = 10
 
@@ -129,7 +130,7 @@ class _Watchdog:
                         sink.write(data)
                         sink.flush()
                 if self._reason and explain:
-                    sink.write(f"\nthe sandbox stopped it: it {self._reason}\n".encode())
+                    sink.write(f"\n{STOPPED}: it {self._reason}\n".encode())
                 elif self._reason:
                     time.sleep(_POLL_SECONDS)  # Whoever sees stdout end will look for the reason on stderr.
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import structlog
 
-from shardbot.gate.commands import Validate
+from shardbot.gate.commands import Request, Validate
 from shardbot.gate.decision import PullState, with_started
-from shardbot.gate.requests import OverLimit, Reply, Request
+from shardbot.gate.requests import OverLimit, Reply
 from shardbot.github import replies
 from shardbot.github.client import Client
 from shardbot.github.records import Pull

@@ -10,8 +10,8 @@ import sqlalchemy as sa
 import structlog
 from aiohttp import web
 
+from shardbot.gate.commands import Request
 from shardbot.gate.decision import Memory
-from shardbot.gate.requests import Request
 from shardbot.gate.results import combine
 from shardbot.github.events import Malformed, PullEvent, is_signed, read_event
 from shardbot.render.github.display import comment_context
@@ -47,8 +47,13 @@ class Listener:
         app = web.Application(client_max_size=MAX_BODY_BYTES, handler_args={"auto_decompress": False})
         app.router.add_post("/webhook", self._webhook)
         app.router.add_get("/healthz", self._healthz)
-        app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/reports/{token:[0-9a-f]+}", self._report)
+        return app
+
+    def metrics_application(self) -> web.Application:
+        """For a port of its own, since a tunnel passes on every path of the other."""
+        app = web.Application()
+        app.router.add_get("/metrics", self._metrics)
         return app
 
     async def _webhook(self, request: web.Request) -> web.Response:

@@ -45,13 +45,14 @@ def run_coordinator(settings: Settings, *, config: Path | None, with_worker: boo
             raise UsageError("--no-worker needs database_url to name a PostgreSQL database, which workers can reach")
         device = "auto" if settings.cpu_fallback and not machine.gpus() else settings.device
         worker = stack.enter_context(_worker(_COORDINATOR, device, settings, engine, config)) if with_worker else None
-        port = stack.enter_context(_listening(settings.host, settings.port))
+        port = stack.enter_context(_listening(settings.host, settings.port, "port"))
+        metrics_port = stack.enter_context(_listening(settings.metrics_host, settings.metrics_port, "metrics_port"))
         jobs: dict[str, Any] = {"update": partial(update, coordinator), "fetch": partial(fetch, coordinator)}
         review = (worker.device, worker.review) if worker else None
         with _then_exit(stack):
             start_jobs(settings.database(), _COORDINATOR, coordinator.queues, **jobs, review=review)
             start_timers(coordinator)
-            asyncio.run(_serve(Listener(coordinator).application(), port, worker))
+            asyncio.run(_serve(Listener(coordinator), port, metrics_port, worker))
 
 
 def run_worker(settings: Settings, *, config: Path | None) -> None:
@@ -101,19 +102,21 @@ def _state_folder(folder: Path) -> Iterator[None]:
     lock.release()
 
 
-def _listening(host: str, port: int) -> socket.socket:
+def _listening(host: str, port: int, setting: str) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+        raise UsageError(f"cannot listen on {host}:{port} (the setting {setting}): {error.strerror}") from error
 
 
-async def _serve(application: web.Application, port: socket.socket, worker: Worker | None) -> None:
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=5)
-    await runner.setup()
-    await web.SockSite(runner, port).start()
-    await _until_stopped(worker, "listening", port=port.getsockname()[1])
-    await runner.cleanup()
+async def _serve(listener: Listener, port: socket.socket, metrics_port: socket.socket, worker: Worker | None) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        for application, bound in ((listener.application(), port), (listener.metrics_application(), metrics_port)):
+            runner = web.AppRunner(application, access_log=None, shutdown_timeout=5)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await web.SockSite(runner, bound).start()
+        await _until_stopped(worker, "listening", port=port.getsockname()[1])
 
 
 async def _until_stopped(worker: Worker | None, greeting: str, **facts: object) -> None:

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shardbot.gate.commands import Validate
+from shardbot.gate.commands import Request, Validate
 from shardbot.gate.commits import Commits
 from shardbot.gate.decision import Memory
 from shardbot.gate.policy import Status
-from shardbot.gate.requests import Request
 from shardbot.options import Options
 from shardbot_validator.protocol.report import Report
 

@@ -11,8 +11,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from shardbot.builds.settings import BuildChoice
 from shardbot.errors import UsageError
+from shardbot.gate.commands import Request
 from shardbot.gate.commits import Commits
-from shardbot.gate.requests import Request
 from shardbot.github.records import CheckRun
 from shardbot.reports.as_json import dump_report, load_report
 from shardbot.service.records import Device, OpenRequest, Order, Review, TrackedPull, pull_key

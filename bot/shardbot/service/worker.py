@@ -8,8 +8,8 @@ from functools import partial
 
 import structlog
 
-from shardbot.builds.environments import nightly_python
-from shardbot.builds.settings import BuildChoice
+from shardbot.builds.environments import installable, nightly_python
+from shardbot.builds.settings import BuildChoice, NoBuildFits
 from shardbot.errors import UsageError
 from shardbot.gate.results import STILL_RUNNING
 from shardbot.options import Options
@@ -63,7 +63,7 @@ class Worker:
             else:
                 log.info("review started", run=review_id, part=part, worker=self.id)
                 report = self._watcher(review, part).run(partial(self._compare, review, part, *sources), self.host)
-        except UsageError as error:
+        except (UsageError, NoBuildFits) as error:
             report = review.order.commits.not_validated(str(error))
         finally:
             # Stopping the service ends the review's processes too, and what is left must not pass for a result.
@@ -75,6 +75,7 @@ class Worker:
 
     def _compare(self, review: Review, part: int, change: Change, build: BuildChoice, host: Host) -> Report:
         options = replace(review.order.options, device=self.device)
+        build = installable(build, self.settings.build, host)
         parts = review.parts or self.store.split_review(review.id, self._count_parts(change, build, options, host))
         for other in range(1, parts) if part == 0 else ():
             self.queues.review(review, other, self.device)
