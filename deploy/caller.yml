@@ -6,10 +6,11 @@ name: shardbot
 # On a public repository this event is off until an Actions policy allows it: see docs/install.md.
 on: # zizmor: ignore[dangerous-triggers]
   pull_request_target:
-    types: [opened, synchronize, reopened, ready_for_review, edited, closed]
+    types: [opened, synchronize, reopened, ready_for_review, converted_to_draft, closed]
   issue_comment:
     types: [created, deleted]
   merge_group:
+  workflow_call: # From caller-retarget.yml.
 
 permissions: {}
 

@@ -24,6 +24,8 @@ env:
   PACKAGE: ${{ inputs.package }}
   SETTINGS: ${{ inputs.settings }}
 
+# plan runs for every event about a PR. The merge bot reads only a workflow's newest run, so one that did nothing
+# would hide a failed one.
 jobs:
   plan:
     if: >-
@@ -31,8 +33,6 @@ jobs:
         || (github.event.issue.pull_request
           && ((github.event.action == 'created' && contains(github.event.comment.body, '@shardbot'))
             || (github.event.action == 'deleted' && startsWith(github.event.comment.body, '<!-- shardbot -->')))))
-      && (github.event.action != 'edited' || github.event.changes.base)
-      && (github.event.action != 'closed' || startsWith(github.event.pull_request.base.ref, 'gh/'))
     runs-on: ubuntu-latest
     timeout-minutes: 35
     permissions:
@@ -52,8 +52,9 @@ jobs:
         continue-on-error: true
         timeout-minutes: 10
         run: |
-          pip install torch --index-url https://download.pytorch.org/whl/cpu
-          pip install "$PACKAGE"
+          pip install --no-deps "$PACKAGE"
+          python -m shardbot.actions.requirements > requirements.txt
+          pip install -r requirements.txt
       - name: Plan
         id: work
         continue-on-error: true
@@ -66,8 +67,15 @@ jobs:
       - name: In blocking mode, our own failure is no pass
         if: steps.work.outcome != 'success'
         timeout-minutes: 1
+        env:
+          GH_TOKEN: ${{ github.token }}
+          HEAD: ${{ github.event.pull_request.head.sha || github.event.merge_group.head_sha }}
         run: |
-          if grep -Eiq '^[^#=]*mode[^#=]*=[^#]*blocking' <<<"$SETTINGS"; then exit 1; fi
+          grep -Eiq '^[^#=]*mode[^#=]*=[^#]*blocking' <<<"$SETTINGS" || exit 0
+          name=$(sed -nE 's/^\s*(shardbot_)?name\s*=\W*([A-Za-z0-9_-]+).*/\2/Ip' <<<"$SETTINGS")
+          [[ -z $HEAD ]] || gh api --silent "repos/$GITHUB_REPOSITORY/statuses/$HEAD" -f state=failure \
+            -f context="${name:-shardbot} / may merge" -f description="The job $GITHUB_JOB failed: re-run it"
+          exit 1
 
   # The one job that runs PR code: never checked out, only laid over torch inside the sandbox. It has no secret, and
   # its token can only read. It stops by itself once the PR has a newer commit.
@@ -77,8 +85,8 @@ jobs:
     runs-on: ${{ inputs.runner }}
     timeout-minutes: 180
     permissions:
+      checks: read
       contents: read
-      pull-requests: read
     steps:
       - uses: actions/setup-python@v6
         continue-on-error: true
@@ -137,8 +145,9 @@ jobs:
         continue-on-error: true
         timeout-minutes: 10
         run: |
-          pip install torch --index-url https://download.pytorch.org/whl/cpu
-          pip install "$PACKAGE"
+          pip install --no-deps "$PACKAGE"
+          python -m shardbot.actions.requirements > requirements.txt
+          pip install -r requirements.txt
       - uses: actions/download-artifact@v7
         continue-on-error: true
         timeout-minutes: 5
@@ -158,5 +167,12 @@ jobs:
       - name: In blocking mode, our own failure is no pass
         if: steps.work.outcome != 'success'
         timeout-minutes: 1
+        env:
+          GH_TOKEN: ${{ github.token }}
+          HEAD: ${{ fromJSON(needs.plan.outputs.plan).commits.head }}
         run: |
-          if grep -Eiq '^[^#=]*mode[^#=]*=[^#]*blocking' <<<"$SETTINGS"; then exit 1; fi
+          grep -Eiq '^[^#=]*mode[^#=]*=[^#]*blocking' <<<"$SETTINGS" || exit 0
+          name=$(sed -nE 's/^\s*(shardbot_)?name\s*=\W*([A-Za-z0-9_-]+).*/\2/Ip' <<<"$SETTINGS")
+          [[ -z $HEAD ]] || gh api --silent "repos/$GITHUB_REPOSITORY/statuses/$HEAD" -f state=failure \
+            -f context="${name:-shardbot} / may merge" -f description="The job $GITHUB_JOB failed: re-run it"
+          exit 1

@@ -128,9 +128,13 @@ class Settings(BaseModel):
             name=self.name,
         )
 
+    @property
+    def sqlite_file(self) -> Path:
+        return self.state_dir / "jobs.sqlite"
+
     def database(self) -> str:
         """The database's URL, for SQLAlchemy."""
-        return self.database_url.get_secret_value() if self.database_url else f"sqlite:///{self.state_dir}/jobs.sqlite"
+        return self.database_url.get_secret_value() if self.database_url else f"sqlite:///{self.sqlite_file}"
 
     def app(self) -> tuple[int, str]:
         """The App's ID and its private key."""

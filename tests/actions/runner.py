@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import itertools
 import json
 import os
 import re
@@ -11,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -23,7 +23,18 @@ from shardbot.review import diff
 from tests.service import scripted
 from tests.standin.service import ROOT, Service, environment
 
-_RUN_IDS = itertools.count(1)
+
+def start_workflow_run(github, delivery):
+    """The run that the callers in deploy/ give an event, or None if it has no job to run."""
+    event, payload = delivery.event.replace("pull_request", "pull_request_target"), delivery.payload
+    for caller in ("deploy/caller.yml", "deploy/caller-retarget.yml"):
+        triggers = _parsed(caller)[True]  # YAML reads `on` as true.
+        if event in triggers and payload["action"] in (triggers[event] or {}).get("types", [payload["action"]]):
+            run = github.start_workflow_run(caller, delivery)
+            if payload["action"] != "edited" or "base" in payload["changes"]:
+                return run
+            run.conclusion = "skipped"
+    return None
 
 
 @functools.cache
@@ -35,16 +46,25 @@ class Run:
     """One run of a workflow. With `shell` false its commands are called in this process, which is much quicker."""
 
     def __init__(
-        self, folder, *, github=None, workflow="review.yml", settings="", values=None, shell=False, delivery=None
+        self,
+        folder,
+        *,
+        github=None,
+        workflow="review.yml",
+        settings="",
+        values=None,
+        shell=False,
+        delivery=None,
+        on_github=None,
     ):
-        self.id = next(_RUN_IDS)
+        self.delivery = delivery or (github and github.deliveries[-1])
+        self.on_github = on_github or (github and github.start_workflow_run("deploy/caller.yml", self.delivery))
+        self.id = self.on_github.id if github else uuid.uuid4().int
         self.folder = Path(folder, f"run-{self.id}")
         self.artifact = self.folder / "artifact"
         self.github, self.shell = github, shell
         self.workflow = copy.deepcopy(_parsed(f".github/workflows/{workflow}"))
         self.values = {"inputs.package": "unused", "inputs.settings": settings, **(values or {})}
-        self.delivery = delivery or (github and github.deliveries[-1])
-        self.granted = dict(_parsed("deploy/caller.yml"))["jobs"]["dtensor"]["permissions"]
 
     def all(self):
         return self.finish() if self.job("plan").get("plan") else self
@@ -75,6 +95,8 @@ class Run:
                 assert code == status, self.log
         outputs = dict(line.split("=", 1) for line in (folder / "outputs").read_text().splitlines())
         self.values |= {f"needs.{name}.outputs.{key}": outputs.get(key, "") for key in job.get("outputs", ())}
+        if self.github and name != "review" and not outputs.get("plan"):
+            self.on_github.conclusion = "success"
         return outputs
 
     def _variables(self, name, folder):
@@ -86,7 +108,7 @@ class Run:
             "SHARDBOT_CONFIG": "",
         }
         if github := self.github:
-            permissions = self.workflow["jobs"][name].get("permissions", self.granted)
+            permissions = self.workflow["jobs"][name]["permissions"]
             granted = {key.replace("-", "_"): level for key, level in permissions.items()}
             self.values["github.token"] = github.issue_token(permissions=granted, token=f"ghs_{self.id}_{name}")
             (folder / "event.json").write_text(json.dumps(self.delivery.payload))
@@ -112,7 +134,9 @@ class Actions:
         github.on_delivery = self._plan
 
     def _plan(self, delivery):
-        run = Run(self.folder, github=self.github, settings=self.settings, delivery=delivery)
+        if not (on_github := start_workflow_run(self.github, delivery)):
+            return
+        run = Run(self.folder, github=self.github, settings=self.settings, delivery=delivery, on_github=on_github)
         if run.job("plan").get("plan"):
             self.waiting.append(run)
 

@@ -11,10 +11,11 @@ from types import SimpleNamespace
 import pytest
 
 from shardbot.actions import review, update
-from tests.actions.runner import Run, scripted_actions
+from tests.actions.runner import Actions, Run, scripted_actions
 from tests.service import scripted
-from tests.service.pulls import RULES, Pause, commit, open_pull, push
+from tests.service.pulls import RULES, Pause, commit, open_pull, push, script_files
 from tests.standin import Fault, StandIn
+from tests.standin.ghstack import Ghstack
 
 STATUS = "shardbot / may merge"
 
@@ -23,14 +24,16 @@ STATUS = "shardbot / may merge"
 def github(tmp_path):
     subprocess.run(["git", "init", "-q", "-b", "main", tmp_path / "origin"], check=True)
     with scripted_actions(tmp_path), StandIn(tmp_path / "origin") as github:
-        github.set_branch("main", github.commit(None, {RULES: ""}))
+        github.set_branch("main", github.commit(github.commit(None, {}), {RULES: ""}))
         yield github
 
 
 @pytest.fixture
 def start(github, tmp_path):
     """The workflow run of the latest event."""
-    return lambda mode="blocking": Run(tmp_path, github=github, settings=f"sandbox = false\nmode = '{mode}'")
+    return lambda mode="blocking", **more: Run(
+        tmp_path, github=github, **more, settings=f"sandbox = false\nmode = '{mode}'"
+    )
 
 
 @pytest.fixture
@@ -121,25 +124,69 @@ def test_a_late_result_never_overwrites_a_newer_one(github, start):
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["lower first", "upper first"])
 def test_the_top_of_a_stack_is_held_whichever_pr_finishes_first(github, start, order):
-    lower = commit(github, "wrong amax")
-    upper = commit(github, "wrong amax", parent=lower)
-    runs = []
-    for number, base, head, body in ((1, "main", lower, "* #2\n* __->__ #1"), (2, lower, upper, "* __->__ #2\n* #1")):
-        github.set_branch(f"gh/me/{number}/base", base)
-        github.open_pull(head, base=f"gh/me/{number}/base", body=body)
-        runs.append(start())
+    stack = Ghstack(github)
+    for _ in order:
+        stack.add(script_files("wrong amax"))
+    stack.submit()
+    opened = [delivery for delivery in github.deliveries if delivery.payload["action"] == "opened"]
+    runs, upper = [start(delivery=delivery) for delivery in opened], stack.head(2)
     for index in order:
         runs[index].all()
     assert conclusion(github, upper) == "failure"
     assert "#1" in github.check_on(upper)["output"]["title"]
 
 
-def test_a_status_says_what_the_check_does(github, start):
-    _, head = open_pull(github, "wrong amax")
-    (run := start()).job("plan")
-    assert github.statuses[head] == {STATUS: "pending"}
-    run.finish()
+def test_the_merge_bot_waits_for_a_review_and_an_edit_does_not_hide_it(github, tmp_path):
+    bot = Actions(github, tmp_path)
+    number, head = open_pull(github, "wrong amax")
+    github.change_pull(number, "edited", body="cc someone")
+    assert (github.merge_bot_would(head), head in github.statuses) == ("wait", False)
+    bot.settle()
     assert github.statuses[head] == {STATUS: "failure"}
+
+
+def test_where_a_newer_run_hides_the_open_check_a_status_holds_the_merge_and_the_review_goes_on(github, start):
+    number, head = open_pull(github)
+    (first := start()).job("plan")
+    github.change_pull(number, "edited")  # As with a caller that has this event in the same workflow.
+    assert start().job("plan") == {}
+    assert github.merge_bot_would(head) == "refuse"
+    first.finish()
+    assert github.merge_bot_would(head) == "merge"
+
+
+def test_a_run_for_an_edit_does_what_a_failed_run_left_undone(github, start):
+    number, head = open_pull(github, "wrong amax")
+    start().on_github.conclusion = "failure"
+    github.change_pull(number, "edited")
+    start().all()
+    assert github.merge_bot_would(head) == "refuse"
+
+
+def test_a_token_that_may_not_update_a_conclusion_makes_a_new_check(github, start):
+    github.refuses_conclusions = True
+    number, head = open_pull(github, "wrong amax")
+    start().all()
+    assert (github.checks_on(head)[-1]["conclusion"], github.merge_bot_would(head)) == ("failure", "refuse")
+    github.comment(number, "@shardbot waive id-amax on purpose")
+    start().all()
+    assert (github.checks_on(head)[-1]["conclusion"], github.merge_bot_would(head)) == ("success", "merge")
+
+
+def test_two_quick_pushes_review_the_commit_once(github, start):
+    number, _ = open_pull(github)
+    runs = [start() for _ in range(2) if push(github, number)]
+    assert [bool(run.job("plan")) for run in runs] == [True, False]
+
+
+def test_a_waiver_outlasts_a_record_that_github_has_expired(github, start, ask):
+    number, _ = open_pull(github, "wrong amax")
+    start().all()
+    ask(number, "@shardbot waive id-amax on purpose")
+    github.check_runs.clear()
+    head = push(github, number, "wrong amax")
+    start().all()
+    assert conclusion(github, head) == "success"
 
 
 def test_a_review_ends_soon_after_a_block_so_that_it_can_be_shown(github, start, tmp_path, monkeypatch):
@@ -167,9 +214,9 @@ def test_a_review_job_that_is_killed_leaves_what_it_had_confirmed(github, start,
 def test_a_result_that_another_workflow_run_overwrites_is_written_again(github, start, monkeypatch):
     _, head = open_pull(github, "wrong amax")
     (run := start()).job("plan")
-    stale = [{key: copy.deepcopy(github.check_on(head)[key]) for key in ("output", "conclusion")}]
+    stale = [copy.deepcopy(github.check_runs)]
     monkeypatch.setattr(
-        update, "time", SimpleNamespace(sleep=lambda _: stale and github.check_on(head).update(stale.pop()))
+        update, "time", SimpleNamespace(sleep=lambda _: stale and github.check_runs.update(stale.pop()))
     )
     run.finish()
     assert (stale, conclusion(github, head)) == ([], "failure")
@@ -181,13 +228,14 @@ def test_a_second_pr_at_one_commit_does_not_clear_the_block_of_the_first(github,
     start().all()
     github.open_pull(head, base="shared")
     start().all()
-    assert github.check_on(head)["history"] == [None, "failure"]
+    assert {*github.check_on(head)["history"]} == {None, "failure"}
 
 
 def test_data_in_anyone_elses_comment_is_not_believed(github, start, ask):
     number, _ = open_pull(github, "wrong amax")
     start().all()
-    genuine = ask(number, "@shardbot waive id-amax on purpose")
+    ask(number, "@shardbot waive id-amax on purpose")
+    genuine = report(github, number)
     other, head = open_pull(github, "wrong amax", f"says {genuine.splitlines()[-1]}")
     run = start()
     github.comment(other, genuine, by="stranger")

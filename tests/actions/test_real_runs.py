@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 import yaml
 
+from shardbot.actions.requirements import UNUSED
 from tests.actions.runner import Run
 from tests.adopt.rehearsal import open_wrong_pull
 from tests.builds.index import Index
@@ -68,5 +70,22 @@ def test_no_job_is_cancelled_and_none_fails_in_advisory_mode(name):
     fails |= {'name = "x"\r\nmode="Blocking"': True, "SHARDBOT_MODE = 'blocking'": True}
     for step in verdicts:
         for settings, expected in fails.items():
-            done = subprocess.run(["bash", "-e", "-c", step["run"]], env=os.environ | {"SETTINGS": settings})
+            done = subprocess.run(
+                ["bash", "-e", "-c", step["run"]], env=os.environ | {"SETTINGS": settings, "HEAD": ""}
+            )
             assert bool(done.returncode) == expected, settings
+
+
+def test_a_failed_job_leaves_a_status_that_no_later_run_hides():
+    step = yaml.safe_load((ROOT / ".github/workflows/review.yml").read_text())["jobs"]["plan"]["steps"][-1]
+    env = {"SETTINGS": "name = 'mesh-bot'\nmode = 'blocking'", "HEAD": "abc", "GITHUB_REPOSITORY": "a/b"}
+    script = f'gh() {{ echo "$@"; }}\n{step["run"]}'
+    said = subprocess.run(["bash", "-e", "-c", script], env=os.environ | env, capture_output=True, text=True).stdout
+    assert "repos/a/b/statuses/abc -f state=failure -f context=mesh-bot / may merge" in said
+
+
+def test_plan_and_publish_import_none_of_what_is_not_installed_for_them():
+    listed = subprocess.run([sys.executable, "-m", "shardbot.actions.requirements"], capture_output=True, text=True)
+    assert ("pygithub" in listed.stdout.lower(), "torch" in listed.stdout) == (True, False)
+    without = f"import sys; sys.modules.update(dict.fromkeys({UNUSED})); import shardbot.cli.actions"
+    subprocess.run([sys.executable, "-c", without], check=True)

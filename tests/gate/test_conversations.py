@@ -6,8 +6,9 @@ import time
 import pytest
 
 from tests.gate.conftest import says
-from tests.service.pulls import RULES, commit, open_pull, open_stack, push
-from tests.standin import eventually
+from tests.service.pulls import RULES, commit, open_pull, open_stack, push, script_files
+from tests.standin import Fault, eventually
+from tests.standin.ghstack import Ghstack
 
 SETTINGS = {"losses_block": True, "budget": 7, "jobs": 3}
 
@@ -42,6 +43,29 @@ def test_another_pr_gets_a_passing_check_and_no_comment(github, bot):
     number = github.open_pull(head := github.commit("main", {"README.md": "new"}), author="stranger")
     assert bot.check(head)["history"] == ["success"]
     assert github.comments_on(number) == []
+
+
+def test_a_pr_that_changes_only_the_device_mesh_gets_a_review(github, bot):
+    number = github.open_pull(github.commit("main", {"torch/distributed/device_mesh.py": "x = 1"}))
+    assert "No new incorrect results" in bot.report(number)
+
+
+def test_a_decomposition_that_dtensor_does_not_use_is_no_change(github, bot):
+    number, head = open_pull(github, "unused")
+    assert (bot.check(head)["conclusion"], bot.check(head)["output"]["title"]) == ("success", "No DTensor changes")
+    assert github.comments_on(number) == []
+    assert "✅" in bot.ask(number, "@shardbot validate")
+    assert github.bot_comments(number) == []
+    assert bot.check(push(github, number, "wrong amax"))["conclusion"] == "failure"
+    push(github, number, "unused")
+    assert "No DTensor changes" in bot.report(number)
+
+
+def test_one_404_is_no_answer(github, bot):
+    github.faults += (faults := [Fault("GET .*/pulls/", 404), Fault("/compare/", 404), Fault("/permission", 404)])
+    github.permissions["newcomer"] = "write"
+    assert bot.check(open_pull(github, "wrong amax", author="newcomer")[1])["conclusion"] == "failure"
+    assert [fault.times for fault in faults] == [0, 0, 0]
 
 
 def test_a_push_that_drops_the_dtensor_changes_corrects_the_comment(github, bot):
@@ -115,12 +139,14 @@ def test_text_from_a_pr_stays_text(github, bot):
     assert not any(live in shown for live in ("@everyone", "<img", "[a](", "https://example", "```", " #1"))
 
 
-def test_the_top_of_a_stack_is_held_while_a_pr_below_is_blocked(github, bot):
-    lower, upper = open_stack(github, ["wrong amax"], {"torch/distributed/tensor/other.py": "x"})
+@pytest.mark.parametrize("direct", [False, True], ids=["ghstack", "ghstack --direct"])
+def test_the_top_of_a_stack_is_held_while_a_pr_below_is_blocked(github, bot, direct):
+    lower, upper = open_stack(github, ["wrong amax"], {"torch/distributed/tensor/other.py": "x"}, direct=direct)
+    github.change_pull(lower + 1, "edited", body="A description with no list")
     check = bot.check(upper)
     assert (check["conclusion"], check["annotations"]) == ("failure", [])
     assert says(check, "Blocked", f"#{lower}")
-    assert "Read: helper other rules" in bot.report(lower - 1)  # It ran on top of the lower PR's files.
+    assert "Read: helper other rules" in bot.report(lower + 1)  # It ran on top of the lower PR's files.
     bot.ask(lower, "@shardbot waive id-amax on purpose")
     assert bot.check(upper)["conclusion"] == "success"
 
@@ -131,7 +157,7 @@ def test_an_unrelated_top_waits_for_the_pr_below(github, bot, pause):
     assert github.merge_bot_would(upper) == "wait"
     pause.end()
     assert bot.check(upper)["conclusion"] == "failure"
-    assert f"#{lower}" in bot.report(lower - 1)
+    assert f"#{lower}" in bot.report(lower + 1)
     github.close(lower)
     assert bot.check(upper)["conclusion"] == "success"
 
@@ -193,13 +219,12 @@ def test_a_waiver_shows_who_and_why_and_lasts_as_long_as_its_finding(github, bot
     assert bot.check(push(github, number, "wrong amax"))["conclusion"] == "failure"
 
 
-def test_a_command_overtaken_by_a_push_says_so(github, bot, pause):
+def test_a_command_overtaken_by_a_push_is_run_on_the_new_commit(github, bot, pause):
     number, _ = open_pull(github, pause.line)
     comment = github.comment(number, "@shardbot validate mm")
     eventually(lambda: github.reactions.get(comment))
-    push(github, number)
-    bot.settle()
-    assert "That run was stopped" in bot.replies(number, comment)[0]
+    assert says(bot.check(push(github, number, "hidden mm")), "Blocked", "mm")
+    assert "Blocked" in bot.replies(number, comment)[0]
 
 
 def test_an_outsiders_pr_waits_for_a_maintainer_and_then_its_author_may_run_it(github, bot):
@@ -228,6 +253,8 @@ def test_a_waiver_covers_no_other_op_that_later_gets_its_id(github, bot):
     check = bot.check(push(github, number, "cause 203421", "wrong amin", "wrong prod"))
     assert (check["conclusion"], says(check, "prod"), says(check, "amin")) == ("failure", True, False)
     assert bot.check(push(github, number, "cause another", "wrong amin"))["conclusion"] == "success"
+    assert bot.check(push(github, number, "cause 203421", "wrong amin", "rule S(1) -> R"))["conclusion"] == "success"
+    assert bot.check(push(github, number, "cause another", "wrong amin", "rule S(1) -> R"))["conclusion"] == "failure"
 
 
 def test_a_waiver_that_arrives_late_covers_only_what_its_author_saw(github, bot, monkeypatch):
@@ -264,11 +291,10 @@ def test_the_top_of_a_stack_is_not_green_above_a_pr_that_was_not_validated(githu
 
 
 def test_a_block_travels_up_a_whole_stack_and_so_does_its_fix(github, bot):
-    numbers = range(len(github.pulls) + 1, len(github.pulls) + 4)
-    body, head = "".join(f"* #{number}\n" for number in reversed(numbers)), "main"
-    for number in numbers:
-        github.set_branch(base := f"gh/maintainer/{number}/base", head)
-        github.open_pull(head := commit(github, parent=head), base=base, body=body)
+    stack = Ghstack(github)
+    numbers = [stack.add(script_files()) for _ in range(3)]
+    stack.submit()
+    head = stack.head(numbers[-1])
     assert bot.check(head)["conclusion"] == "success"
     push(github, numbers[0], "wrong amax")
     assert says(bot.check(head), "Blocked", f"#{numbers[0]}")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardbot.actions.stored import MAX_CHARACTERS, CheckData, pack_to_fit, unpack
+from shardbot.actions.stored import MAX_CHARACTERS, Record, pack_to_fit, unpack
 from shardbot.gate.commands import Request, Validate
 from shardbot.gate.commits import Commits
 from shardbot.gate.decision import Memory, PullState, abandoned, decide, remember
@@ -48,8 +48,12 @@ STATUSES = {
     "a rerun is waited for": (pull(result(), result(running=True)), "pending"),
     "unless it has found a fault": (pull(result(), result("amin", running=True)), "blocked"),
     "which is not waived": (pull(result("amin", running=True), waived=["amin"]), "pending"),
-    "a waived command is no full review": (pull(result("prod", command=NARROW), waived=["prod"]), "undecided"),
-    "a recheck that never ran": (pull(result(), rechecks=(NARROW,)), "undecided"),
+    "a waived command is no full review": (
+        pull(result("prod", command=NARROW), waived=["prod"], draft=True),
+        "undecided",
+    ),
+    "a recheck that is due is waited for": (pull(result(), rechecks=(NARROW,)), "pending"),
+    "unless nothing will start it": (pull(result(), rechecks=(NARROW,), unattended=True), "undecided"),
     "one that was cut short": (pull(result(), result(command=NARROW, cut_short=True), rechecks=(NARROW,)), "undecided"),
     "one that passed": (pull(result(), result(command=NARROW), rechecks=(NARROW,)), "clear"),
 }
@@ -116,9 +120,8 @@ def test_a_report_too_large_for_a_check_is_shortened_and_never_into_a_pass(fault
     whole = result(*(noise.randbytes(20).hex() for _ in range(faults)))
     old = Finding(id="2", op="mm", kind="incorrect", rule="R", change="existing", repro=noise.randbytes(99_999).hex())
     whole = replace(whole, report=replace(whole.report, findings=[old, *whole.report.findings]))
-    about = {"name": "1", "fingerprint": "", "commits": COMMITS, "touches_dtensor": True, "below": Below(), "shown": ()}
-    text = pack_to_fit(CheckData(results=(whole,), own="blocked", status="blocked", **about))
-    [kept] = unpack(CheckData, text).results
+    text = pack_to_fit(Record(state=pull(whole)))
+    [kept] = unpack(Record, text).state.results
     assert len(text) <= MAX_CHARACTERS
     assert decide(pull(kept), BLOCKING).status == "blocked"
     assert decide(pull(kept, waived=[finding.op for finding in kept.report.findings]), BLOCKING).status == status

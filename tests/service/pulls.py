@@ -2,6 +2,7 @@
 
 import uuid
 
+from tests.standin.ghstack import Ghstack
 from tests.standin.service import Process, Service
 
 RULES = "torch/distributed/tensor/rules.py"
@@ -19,7 +20,7 @@ def scripted_worker(postgres, folder, *arguments, **settings):
 
 
 def commit(github, *script, parent="main"):
-    return github.commit(parent, {RULES: "\n".join([*script, f"# {uuid.uuid4()}"])})
+    return github.commit(parent, script_files(*script))
 
 
 def open_pull(github, *script, **options):
@@ -54,20 +55,14 @@ class Pause:
             file.unlink()
 
 
-def open_stack(github, lower_script, upper_files, **lower_options):
+def script_files(*script):
+    return {RULES: "\n".join([*script, f"# {uuid.uuid4()}"])}
+
+
+def open_stack(github, lower_script, upper_files, *, direct=False, **lower_options):
     """Two PRs as ghstack makes them, the upper one announced first. Returns the lower's number and the upper's head."""
-    upper_number = len(github.pulls) + 1
-    listed = "Stack from [ghstack](https://github.com/ezyang/ghstack) (oldest at bottom):\r\n* {}#{}\r\n* {}#{}\r\n"
-    lower = github.commit(commit(github, *lower_script), {"torch/helper.py": "from below"})
-    bases = [f"gh/maintainer/{upper_number + offset}/base" for offset in (0, 1)]
-    github.set_branch(bases[0], lower)
-    github.set_branch(bases[1], "main")
-    upper = github.commit(lower, upper_files)
-    deliver, github.on_delivery = github.on_delivery, (held := []).append  # So that both exist when either is read.
-    github.open_pull(upper, base=bases[0], body=listed.format("__->__ ", upper_number, "", upper_number + 1))
-    body = listed.format("", upper_number, "__->__ ", upper_number + 1)
-    number = github.open_pull(lower, base=bases[1], body=body, **lower_options)
-    github.on_delivery = deliver
-    for delivery in held:
-        deliver(delivery)
-    return number, upper
+    stack = Ghstack(github, direct=direct)
+    lower = stack.add(script_files(*lower_script) | {"torch/helper.py": "from below"}, **lower_options)
+    upper = stack.add(upper_files)
+    stack.submit(top_first=True)
+    return lower, stack.head(upper)

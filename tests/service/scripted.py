@@ -7,6 +7,7 @@ raise           the job fails               die           the worker is killed
 sleep SECONDS   the review takes that long  linger FILE   as wait, once its faults are confirmed
 cause ID        the ID of every finding     loses OP      a rule that the base had
 garble          the report is malformed     run CODE      Python, started as a tree's code would be
+rule TEXT       the rule of each finding    unused        DTensor does not use what was edited
 
 A PR that changes a DTensor file whose name starts with `_`, as most real ones do, gets the real review.
 """
@@ -62,7 +63,7 @@ def diff_change(change, options, host):
             id="".join(_said(head, "cause")) or f"id-{op}",
             op=f"aten.{op}.default",
             kind="incorrect",
-            rule=RULE,
+            rule="".join(_said(head, "rule")) or RULE,
             change="new",
             blocking=True,
             detail="".join(_said(head, "says")),
@@ -77,6 +78,7 @@ def diff_change(change, options, host):
         run=Run(command="diff", base=change.base_commit, head=change.head_commit, device=options.device),
         ops=[OpResult(op=f"aten.{op}.default", correct=7, incorrect=int(op in wrong), base=Counts()) for op in ops],
         findings=findings,
+        concerns_dtensor=not _said(head, "unused"),
         rule_changes=[
             RuleChange(
                 id=f"lost-{op}", op=f"aten.{op}.default", rule=RULE, change="lost", blocking=options.losses_block

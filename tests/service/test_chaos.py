@@ -71,8 +71,8 @@ def test_every_pr_ends_with_one_comment_and_the_right_check(github, postgres, tm
             if deed == "open":
                 heads.append(open_pull(github, *script(len(github.pulls) + 1))[1])
             elif deed == "stack":
-                upper = len(github.pulls) + 1
-                below[upper], head = open_stack(github, script(upper + 1), {"README.md": str(upper)})
+                upper = len(github.pulls) + 2
+                below[upper], head = open_stack(github, script(upper - 1), {"README.md": str(upper)})
                 wrong[upper] = False
                 heads.append(head)
             elif deed == "push":
@@ -97,7 +97,7 @@ def test_every_pr_ends_with_one_comment_and_the_right_check(github, postgres, tm
                 victim.start()
             time.sleep(0.2)
         # However slow the machine, one waiver is given, and holds a PR above it up no longer.
-        upper = len(github.pulls) + 1
+        upper = len(github.pulls) + 2
         below[upper], _ = open_stack(github, ["wrong amax"], {"README.md": "last"})
         wrong |= {upper: False, below[upper]: True}
         bot.until(lambda: shows_block(github, below[upper]), timeout=1500)

@@ -7,6 +7,7 @@ import pytest
 
 from shardbot.github.client import Client
 from shardbot.github.connection import AppConnection, GitHubError, TokenConnection, rate_limit_seconds
+from shardbot.github.mirror import Mirror
 from shardbot.github.records import Pull
 from shardbot.render.github.display import Annotation, Check
 from tests.service.needs import require_npm_package
@@ -92,11 +93,17 @@ def test_a_completed_check_cannot_be_reopened_so_a_new_one_is_made_and_the_old_c
     assert [run["conclusion"] for run in github.checks_on(head)] == ["neutral", "neutral", None]
 
 
-def test_a_pr_deep_in_a_long_stack_has_its_neighbours():
-    branch = {"ref": "gh/me/1/base", "sha": "a" * 40}
-    body = "".join(f"* #{number}\n" for number in range(300, 0, -1))
-    pull = Pull(number=150, state="open", body=body, head=branch, base=branch)
-    assert (pull.below, pull.above) == (list(range(149, 49, -1)), list(range(151, 251)))
+def test_a_stack_is_read_from_its_commits_past_the_first_page(github, client, tmp_path):
+    tip, tree = github.resolve("main"), github.git("rev-parse", "main^{tree}")
+    for number in range(1, 104):
+        trailer = f"Pull Request resolved: https://github.com/{github.repository}/pull/{number}"
+        tip = github.git("commit-tree", tree, f"-p{tip}", "-m", f"See #999\n\n* #998\n\n{trailer}")
+    github.set_branch("gh/me/7/orig", tip)
+    pull = Pull(
+        number=103, state="open", head={"ref": "gh/me/7/head", "sha": tip}, base={"ref": "gh/me/7/base", "sha": tip}
+    )
+    assert Mirror(tmp_path, client).stack(pull).lower == tuple(range(1, 103))
+    assert Mirror(tmp_path, client).stack(pull.model_copy(update={"number": 5})).lower is None
 
 
 def test_a_workflow_token_publishes_beside_the_app(github, client, head, number):

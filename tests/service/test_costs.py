@@ -1,6 +1,10 @@
 """What busy days cost in requests to GitHub's API, of which an installation has 5,000 an hour."""
 
-from tests.service.pulls import commit, scripted_service
+import random
+
+from tests.gate.any_order.routes import App, in_process
+from tests.service.pulls import script_files, scripted_service
+from tests.standin.ghstack import Ghstack
 
 STACK = 5
 LABELLED = 20
@@ -15,21 +19,35 @@ def requests_since(github, start):
     return len(made)
 
 
-def test_pushing_a_stack_costs_ten_requests_a_pr(github, bot, monkeypatch):
-    numbers = range(len(github.pulls) + 1, len(github.pulls) + 1 + STACK)
-    body = "".join(f"* #{number}\n" for number in reversed(numbers))
-    for deed, order in (("open", -1), ("push", 1), ("push", -1)):
-        start, deliveries, head = len(github.exchanges), [], "main"
-        monkeypatch.setattr(github, "on_delivery", deliveries.append)  # ghstack pushes all its branches at once.
+def test_pushing_a_stack_costs_ten_requests_a_pr(github, bot):
+    stack = Ghstack(github)
+    numbers = [stack.add(script_files()) for _ in range(STACK)]
+    for top_first in (True, False, True):
+        start = len(github.exchanges)
         for number in numbers:
-            github.set_branch(base := f"gh/maintainer/{number}/base", head)
-            head = commit(github, parent=head)
-            github.open_pull(head, base=base, body=body) if deed == "open" else github.push(number, head)
-            github.change_pull(number, "edited")
-        for delivery in deliveries[::order]:
-            github.deliver(delivery)
-        assert bot.check(head)["conclusion"] == "success"
+            stack.amend(number, script_files())
+        stack.submit(top_first=top_first)
+        assert bot.check(stack.head(numbers[-1]))["conclusion"] == "success"
         assert requests_since(github, start) <= 10 * STACK + ONCE
+
+
+def cost_of_a_stack(size, folder):
+    """The jobs and the requests, with the jobs in a random order and the lowest PR wrong."""
+    app = App(random.Random(size), folder)
+    stack, app.github.requests = Ghstack(app.github), 0
+    for index in range(size):
+        top = stack.add({f"torch/distributed/tensor/{index}.py": "right" if index else "wrong amin max"})
+    stack.submit()
+    app.drain(reviews=True)
+    assert app.github.merge_bot_would(stack.head(top)) == "refuse"
+    return app.jobs_run, app.github.requests + size  # A real review also asks for its files' sizes.
+
+
+def test_a_stack_costs_in_proportion_to_its_height(tmp_path):
+    with in_process():
+        (few_jobs, _), (jobs, requests) = (cost_of_a_stack(size, tmp_path) for size in (10, 100))
+    assert jobs <= 15 * few_jobs
+    assert requests <= 10 * 100 + ONCE
 
 
 def test_labelling_old_prs_costs_two_requests_each(github, tmp_path, monkeypatch):

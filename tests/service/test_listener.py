@@ -10,7 +10,12 @@ from shardbot.service.logs import blank_out
 from tests.service.pulls import open_pull, scripted_service
 from tests.standin.state import Delivery
 
-PULL = {"action": "opened", "repository": {"full_name": "example/pytorch"}, "pull_request": {"number": 404}}
+PULL = {"action": "opened", "repository": {"full_name": "example/pytorch"}, "pull_request": {"number": 1}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _the_pr_exists(github):
+    github.open_pull(github.commit("main", {"README.md": "new"}))
 
 
 def post(bot, body, event="pull_request", **headers):

@@ -69,7 +69,9 @@ def test_the_nightly_nearest_to_the_merge_base_is_used_and_none_near_enough_is_n
 )
 def test_a_wrong_set_up_is_refused_in_one_line(github, tmp_path, command, settings, cause):
     settings = {name: value.format(port=free_port()) for name, value in settings.items()}
-    env = environment(github.settings() | {"state_dir": tmp_path, "sandbox": "off", "port": 0} | settings)
+    env = environment(
+        github.settings() | {"state_dir": tmp_path, "sandbox": "off", "port": 0, "metrics_port": 0} | settings
+    )
     command = [sys.executable, "-m", "shardbot", command]
     done = subprocess.run(command, env=env | {"PATH": ""}, capture_output=True, text=True, timeout=120)
     [line] = done.stderr.splitlines()

@@ -59,8 +59,8 @@ def test_finished_jobs_are_forgotten(github, bot):
 
 
 def test_a_database_of_another_format_is_refused(url):
-    Store(open_database(url)).set_fact("format", "3")
-    with pytest.raises(UsageError, match="has format 3"):
+    Store(open_database(url)).set_fact("format", "4")
+    with pytest.raises(UsageError, match="has format 4"):
         open_database(url)
 
 

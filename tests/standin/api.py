@@ -4,7 +4,7 @@ import uuid
 
 from aiohttp import web
 
-from tests.standin.state import now, user
+from tests.standin.state import user
 
 GITHUB = web.AppKey("github", object)
 LOGIN = web.RequestKey("login", str)
@@ -65,7 +65,7 @@ async def create_token(request):
     if any(github.app_permissions.get(name) not in (level, "write") for name, level in asked.items()):
         return refusal(422, "The permissions requested are not granted to this installation.")
     token = github.issue_token(f"{github.slug}[bot]", asked, token=f"ghs_{uuid.uuid4().hex}")
-    return web.json_response({"token": token, "expires_at": now(hours=1), "permissions": asked}, status=201)
+    return web.json_response({"token": token, "expires_at": github.now(hours=1), "permissions": asked}, status=201)
 
 
 @routes.get(REPO)
@@ -103,14 +103,27 @@ async def get_pull(request):
 @needs("contents:read")
 async def compare(request):
     github = request.app[GITHUB]
-    base, head = request.match_info["commits"].split("...")
-    merge_base = _found(github.git("merge-base", base, head))
+    names = request.match_info["commits"].split("...")
+    base, head = (_found(github.resolve(name)) for name in names)
+    if not (merge_base := github.merge_base(base, head)):
+        return refusal(404, "No common ancestor between {} and {}.".format(*names))
     files = []
-    for line in github.git("diff", "--name-status", "-M", merge_base, head).splitlines():
-        letter, *names = line.split("\t")
+    for letter, *names in github.changes(merge_base, head):
         status = {"A": "added", "D": "removed", "R": "renamed"}.get(letter[0], "modified")
         files.append({"filename": names[-1], "status": status} | ({"previous_filename": names[0]} if names[1:] else {}))
-    return web.json_response({"merge_base_commit": {"sha": merge_base}, "files": files[:300]})
+    commits = [{"sha": sha, "commit": {"message": message}} for sha, message in github.log(head, since=base)[::-1]]
+    listed = {"commits": _page(request, commits), "total_commits": len(commits), "files": files[:300]}
+    return web.json_response({"merge_base_commit": {"sha": merge_base}} | listed)
+
+
+@routes.get(REPO + "/commits")
+@needs("contents:read")
+async def list_commits(request):
+    github, size = request.app[GITHUB], int(request.query.get("per_page", 30))
+    commits = [{"sha": sha} for sha, _ in github.log(request.query.get("sha", "main"))]
+    address, last = f"{github.url}/repositories/1/commits?per_page={size}", -(-len(commits) // size)
+    links = {"Link": f'<{address}&page=2>; rel="next", <{address}&page={last}>; rel="last"'} if last > 1 else {}
+    return web.json_response(_page(request, commits), headers=links)
 
 
 @routes.get(REPO + "/git/trees/{sha}")
@@ -126,8 +139,7 @@ async def get_tree(request):
 @routes.get(REPO + "/git/matching-refs/{prefix:.+}")
 @needs("contents:read")
 async def list_refs(request):
-    listed = request.app[GITHUB].git("for-each-ref", "--format=%(refname) %(objectname)", "refs/heads").splitlines()
-    refs = [{"ref": ref, "object": {"sha": sha}} for ref, sha in map(str.split, listed)]
+    refs = [{"ref": ref, "object": {"sha": sha}} for ref, sha in request.app[GITHUB].branches().items()]
     return web.json_response([ref for ref in refs if ref["ref"].startswith(f"refs/{request.match_info['prefix']}")])
 
 
@@ -162,7 +174,7 @@ async def edit_comment(request):
     comment, body = _by_id(request, request.app[GITHUB].comments), (await request.json())["body"]
     if len(body) > 65536:
         return refusal(422, "Body is too long (maximum is 65536 characters)")
-    comment.update(body=body, updated_at=now())
+    comment.update(body=body, updated_at=request.app[GITHUB].now())
     return web.json_response(comment)
 
 
@@ -192,6 +204,8 @@ def _write_check(run, fields, *, status):
     output = dict(fields.pop("output", {}))
     if len(output.get("summary", "").encode()) > 65535:
         return refusal(422, "summary exceeds a maximum bytesize of 65535")
+    if len(output.get("text", "")) > 65535:
+        return refusal(422, "Only 65535 characters are allowed")
     if run["status"] == "completed" and not fields.get("conclusion"):  # GitHub accepts this, and does not reopen it.
         fields |= {"status": "completed", "conclusion": run["conclusion"]}
     run["annotations"] += output.pop("annotations", [])
@@ -206,7 +220,7 @@ def _write_check(run, fields, *, status):
 @needs("checks:write")
 async def create_check(request):
     github, fields = request.app[GITHUB], await request.json()
-    if github.git("cat-file", "-t", fields["head_sha"]) != "commit":
+    if not github.resolve(fields["head_sha"]):
         return refusal(422, f"No commit found for SHA: {fields['head_sha']}")
     app = {"slug": request[LOGIN].removesuffix("[bot]")}
     run = {"id": next(github.ids), "status": "queued", "app": app, "output": {}, "annotations": [], "history": []}
@@ -222,7 +236,10 @@ async def update_check(request):
     run = _by_id(request, request.app[GITHUB].check_runs)
     if f"{run['app']['slug']}[bot]" != request[LOGIN]:
         return refusal(403, "Invalid app_id: a check run can only be modified by the App that created it.")
-    return _write_check(run, await request.json(), status=200)
+    fields = await request.json()
+    if request.app[GITHUB].refuses_conclusions and run["app"]["slug"] == "github-actions" and "status" in fields:
+        return refusal(403, "Check run status and conclusions can only be updated internally by GitHub Actions.")
+    return _write_check(run, fields, status=200)
 
 
 @routes.post(REPO + "/statuses/{sha}")

@@ -15,10 +15,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 MAINTAINER = "maintainer"
-
-
-def now(**later):
-    return f"{datetime.now(UTC) + timedelta(**later):%Y-%m-%dT%H:%M:%SZ}"
+PASSING = {"success", "neutral", "skipped"}
 
 
 def user(login):
@@ -32,6 +29,15 @@ class Delivery:
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
 
 
+@dataclass
+class WorkflowRun:
+    id: int
+    workflow: str
+    head: str | None
+    """The PR's commit that GitHub files it under. A comment's run has none."""
+    conclusion: str | None = None
+
+
 class State:
     def __init__(self, folder, repository):
         self.folder = Path(folder)
@@ -43,6 +49,9 @@ class State:
         self.reactions = {}
         self.check_runs = {}
         self.statuses = {}
+        self.workflow_runs = []
+        self.refuses_conclusions = False
+        """Whether a workflow's token is refused when it updates a check run's conclusion, as some users report."""
         self.locked = set()
         self.ids = itertools.count(1000)
         self.webhook_url = None
@@ -51,13 +60,19 @@ class State:
         self.on_delivery = self.deliver
         """Replace it to drop, delay or repeat deliveries."""
 
+    def time(self):
+        return datetime.now(UTC)
+
+    def now(self, **later):
+        return f"{self.time() + timedelta(**later):%Y-%m-%dT%H:%M:%SZ}"
+
     def git(self, *arguments, stdin=None, env=None):
         who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         command = ["git", "-C", self.folder, *who, *arguments]
         done = subprocess.run(command, input=stdin, env=os.environ | (env or {}), capture_output=True, text=True)
         return done.stdout.strip() if done.returncode == 0 else None
 
-    def commit(self, parent, files):
+    def commit(self, parent, files, *, message=None, merging=None):
         """A new commit, on no branch. A file's text is None to delete it."""
         with tempfile.TemporaryDirectory() as scratch:
             env = {"GIT_INDEX_FILE": f"{scratch}/index"}
@@ -68,41 +83,65 @@ class State:
             self.git("read-tree", parent or "--empty", env=env)
             self.git("update-index", "--index-info", stdin="".join(entries), env=env)
             tree = self.git("write-tree", env=env)
-        return self.git("commit-tree", tree, *(["-p", parent] if parent else []), "-m", f"Change {next(self.ids)}")
+        parents = (f"-p{it}" for it in (parent, merging) if it)
+        return self.git("commit-tree", tree, *parents, "-m", f"Change {next(self.ids)}\n\n{message or ''}")
+
+    def resolve(self, name):
+        return self.git("rev-parse", "--verify", f"{name}^{{commit}}")
+
+    def merge_base(self, first, second):
+        return self.git("merge-base", first, second)
+
+    def log(self, head, *, since=None):
+        """Each commit with its message, newest first."""
+        listed = self.git("log", "-z", "--format=%H %B", f"{since}..{head}" if since else head)
+        return [tuple(entry.split(" ", 1)) for entry in listed.split("\0") if entry]
+
+    def changes(self, base, head):
+        """For each file, git's letter and its name, with the old name first if it was renamed."""
+        return [line.split("\t") for line in self.git("diff", "--name-status", "-M", base, head).splitlines()]
+
+    def branches(self):
+        listed = self.git("for-each-ref", "--format=%(refname) %(objectname)", "refs/heads")
+        return dict(map(str.split, listed.splitlines()))
+
+    def set_ref(self, ref, commit):
+        self.git("update-ref", ref, commit)
 
     def set_branch(self, name, commit):
-        self.git("update-ref", f"refs/heads/{name}", commit)
+        self.set_ref(f"refs/heads/{name}", commit)
 
     def about(self):
         clone_url = f"{self.url}/{self.repository}.git"
         return {"full_name": self.repository, "clone_url": clone_url, "default_branch": "main"}
 
-    def open_pull(self, head, *, author=MAINTAINER, base="main", draft=False, body=None):
+    def open_pull(self, head, *, author=MAINTAINER, base="main", branch=None, draft=False, body=None):
         """As from a fork: only `refs/pull/N/head` leads to the commit."""
         number = len(self.pulls) + 1
-        self.git("update-ref", f"refs/pull/{number}/head", head)
+        self.set_ref(f"refs/pull/{number}/head", head)
         self.pulls[number] = {
             "number": number,
             "state": "open",
             "draft": draft,
             "user": user(author),
             "body": body,
-            "head": {"ref": f"topic-{number}", "sha": head},
+            "head": {"ref": branch or f"topic-{number}", "sha": head},
             "base": self._base(base),
-            "updated_at": now(),
+            "updated_at": self.now(),
         }
         self.change_pull(number, "opened")
         return number
 
     def _base(self, branch):
-        return {"ref": branch, "sha": self.git("rev-parse", f"refs/heads/{branch}"), "repo": self.about()}
+        return {"ref": branch, "sha": self.resolve(branch), "repo": self.about()}
 
     def change_pull(self, number, action, **fields):
-        self.pulls[number] = pull = self.pulls[number] | fields | {"updated_at": now()}
-        self.announce("pull_request", action, pull["user"]["login"], number=number, pull_request=pull)
+        changes = {"changes": {"base" if "base" in fields else "body": {}}} if action == "edited" else {}
+        self.pulls[number] = pull = self.pulls[number] | fields | {"updated_at": self.now()}
+        self.announce("pull_request", action, pull["user"]["login"], number=number, pull_request=pull, **changes)
 
     def push(self, number, head):
-        self.git("update-ref", f"refs/pull/{number}/head", head)
+        self.set_ref(f"refs/pull/{number}/head", head)
         pull = self.pulls[number]
         self.change_pull(number, "synchronize", head=pull["head"] | {"sha": head}, base=self._base(pull["base"]["ref"]))
 
@@ -125,8 +164,8 @@ class State:
             "user": user(by),
             "html_url": f"{self.url}/{self.repository}/{'pull' if is_pull else 'issues'}/{number}#c{comment_id}",
             "issue_url": f"{self.url}/repos/{self.repository}/issues/{number}",
-            "created_at": now(),
-            "updated_at": now(),
+            "created_at": self.now(),
+            "updated_at": self.now(),
         }
         issue = {"number": number} | ({"pull_request": {"url": comment["issue_url"]}} if is_pull else {})
         if not by.endswith("[bot]"):  # The server's thread posts the bot's comments, and must not wait on the bot.
@@ -195,9 +234,25 @@ class State:
         assert all(run["output"]["title"] == "Superseded" and run["conclusion"] for run in older), older
         return newest
 
+    def start_workflow_run(self, workflow, delivery):
+        head = delivery.payload.get("pull_request", {}).get("head", {}).get("sha")
+        self.workflow_runs.append(run := WorkflowRun(next(self.ids), workflow, head))
+        return run
+
     def merge_bot_would(self, head):
-        """`merge`, `wait` or `refuse`. Among runs of one name, PyTorch's merge bot takes any that passes."""
-        conclusions = [run["conclusion"] for run in self.checks_on(head)]
-        if not conclusions or {"success", "neutral", "skipped"} & {*conclusions}:
-            return "merge"
-        return "wait" if conclusions[-1] is None else "refuse"
+        """`merge`, `wait` or `refuse`, by the rules of PyTorch's merge bot.
+
+        It reads only the newest run of each workflow, and a check made with a workflow's token is filed under the
+        commit's first run. Among checks of one name it takes any that passes. It counts a pending status as failed.
+        """
+        runs = [run for run in self.workflow_runs if run.head == head]
+        newest = {run.workflow: run for run in runs}
+        is_hidden = bool(runs) and newest[runs[0].workflow] is not runs[0]
+        checks = [
+            run["conclusion"]
+            for run in self.checks_on(head)
+            if not (is_hidden and run["app"]["slug"] == "github-actions")
+        ]
+        conclusions = {*(["success"] if PASSING & {*checks} else checks[-1:]), *self.statuses.get(head, {}).values()}
+        conclusions = (conclusions | {run.conclusion for run in newest.values()}) - PASSING
+        return "refuse" if conclusions - {None} else "wait" if conclusions else "merge"

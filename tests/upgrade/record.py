@@ -1,6 +1,6 @@
-"""Records what release 7ea7c13 leaves behind, by running it. From a checkout of that commit:
+"""Records what an earlier release leaves behind, by running it. From a checkout of that commit:
 
-    PYTHONPATH=bot:validator:. python PATH/TO/THIS/FILE
+    PYTHONPATH=bot:validator:. python PATH/TO/THIS/FILE COMMIT
 
 Each recording has the stand-in's repository and state, and the service's database as SQL.
 """
@@ -11,6 +11,7 @@ import gzip
 import json
 import sqlite3
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -86,6 +87,6 @@ if __name__ == "__main__":
             github.git("bundle", "create", bundle := Path(scratch, "bundle"), "--all")
             recording["bundle"] = base64.b64encode(bundle.read_bytes()).decode()
             recording |= {name: list(getattr(github, name).values()) for name in ("pulls", "comments", "check_runs")}
-        Path(__file__).with_name(f"{record.__name__}.json.gz").write_bytes(
+        Path(__file__).with_name(f"{sys.argv[1]}-{record.__name__}.json.gz").write_bytes(
             gzip.compress(json.dumps(recording).encode())
         )

@@ -1,4 +1,4 @@
-"""This version, started on what release 7ea7c13 left behind. `record.py` says what is in the recordings."""
+"""This version, started on what earlier releases left behind. `record.py` says what is in the recordings."""
 
 import base64
 import contextlib
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from shardbot.actions.memory import Conversation
+from shardbot.actions.upgrade import recover
 from shardbot.actions.workflow import Workflow
 from shardbot.github.client import Client
 from shardbot.github.connection import TokenConnection
@@ -23,13 +23,14 @@ from tests.service.needs import Postgres
 from tests.service.pulls import push, scripted_service
 from tests.standin import StandIn
 
+RELEASES = ("7ea7c13", "eb256d7")
 WAIVED, BLOCKED, FOUND_BY_COMMAND, UNDECIDED, TOP, UNDER_WAY = range(1, 7)
 
 
 @contextlib.contextmanager
-def restored(name, folder):
+def restored(release, name, folder):
     """The stand-in as it was, and the SQL that restores the database with its times moved up to now."""
-    recording = json.loads(gzip.decompress(Path(__file__).with_name(f"{name}.json.gz").read_bytes()))
+    recording = json.loads(gzip.decompress(Path(__file__).with_name(f"{release}-{name}.json.gz").read_bytes()))
     (bundle := folder / "bundle").write_bytes(base64.b64decode(recording["bundle"]))
     subprocess.run(["git", "clone", "--quiet", "--mirror", bundle, folder / "origin"], check=True)
     since = time.time() - recording["at"]
@@ -41,7 +42,17 @@ def restored(name, folder):
         github.pulls = {pull["number"]: pull for pull in recording["pulls"]}
         github.comments, github.check_runs = ({it["id"]: it for it in recording[k]} for k in ("comments", "check_runs"))
         github.ids = itertools.count(5000)
+        add_ghstacks_branches(github)
         yield github, f"{recording['sql']}\n{later}"
+
+
+def add_ghstacks_branches(github):
+    """The recordings leave them out, since those releases read a stack from its descriptions."""
+    orig = "main"
+    for number in (UNDECIDED, TOP):
+        github.pulls[number]["head"]["ref"] = f"gh/me/{number}/head"
+        orig = github.commit(orig, {}, message=f"Pull-Request: https://github.com/{github.repository}/pull/{number}")
+        github.set_branch(f"gh/me/{number}/orig", orig)
 
 
 def head(github, number):
@@ -49,6 +60,7 @@ def head(github, number):
 
 
 def assert_waiver_and_command_outlast_a_push(github, bot):
+    assert bot.check(push(github, WAIVED, "wrong amax", "rule S(7) -> R"))["conclusion"] == "success"
     assert bot.check(push(github, WAIVED, "cause a-new-id", "wrong amax"))["conclusion"] == "success"
     assert "agreed in" in bot.report(WAIVED)
     check = bot.check(push(github, WAIVED, "cause id-amax", "wrong amax", "wrong prod"))
@@ -56,39 +68,43 @@ def assert_waiver_and_command_outlast_a_push(github, bot):
     assert says(bot.check(push(github, FOUND_BY_COMMAND, "hidden prod")), "Blocked", "prod")
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-def test_a_waiver_a_stored_report_and_a_job_under_way_survive(tmp_path, kind):
-    with restored(kind, tmp_path) as (github, sql), contextlib.ExitStack() as stack:
+@pytest.mark.parametrize(
+    ("release", "kind", "moves"),
+    [*itertools.product(RELEASES, ["sqlite", "postgresql"], [False]), ("eb256d7", "sqlite", True)],
+)
+def test_a_waiver_a_stored_report_and_a_job_under_way_survive(tmp_path, release, kind, moves):
+    """With `moves`, the operator also goes over to PostgreSQL."""
+    with restored(release, kind, tmp_path) as (github, sql), contextlib.ExitStack() as stack:
         if kind == "sqlite":
-            url = f"sqlite:///{tmp_path}/jobs.sqlite"
-            with contextlib.closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
+            url = stack.enter_context(Postgres()).url if moves else ""
+            (tmp_path / "state").mkdir()
+            with contextlib.closing(sqlite3.connect(tmp_path / "state/jobs.sqlite")) as database:
                 database.executescript(sql)
         else:
             url = (server := stack.enter_context(Postgres())).url
             server.run("psql", "--set=ON_ERROR_STOP=1", stdin=sql)
         assert github.check_on(head(github, UNDER_WAY))["conclusion"] is None
-        assert github.check_on(head(github, TOP))["conclusion"] == "success"
         bot = stack.enter_context(scripted_service(github, tmp_path, database_url=url))
 
+        bot.until(lambda: github.checks_on(head(github, UNDER_WAY))[-1]["conclusion"])
         assert says(bot.check(head(github, UNDER_WAY)), "Blocked", "mm")
         assert '"run started"' not in bot.log()
         token = github.check_on(head(github, BLOCKED))["details_url"].rpartition("/")[2]
         assert "aten.cumsum.default" in bot.request(f"/reports/{token}")[1]
         assert "is waived" in bot.ask(BLOCKED, "@shardbot waive id-cumsum on purpose")
         assert bot.check(head(github, BLOCKED))["conclusion"] == "success"
-        bot.until(lambda: says(github.check_on(head(github, TOP)), "Not validated", f"#{UNDECIDED}"))
+        bot.until(lambda: says(github.checks_on(head(github, TOP))[-1], "Not validated", f"#{UNDECIDED}"))
         assert_waiver_and_command_outlast_a_push(github, bot)
         assert '"level": "error"' not in bot.log()
 
 
-def test_what_actions_left_in_comments_and_checks_survives(tmp_path):
-    with restored("actions", tmp_path) as (github, _), scripted_actions(tmp_path):
+@pytest.mark.parametrize("release", RELEASES)
+def test_what_actions_left_in_comments_and_checks_survives(tmp_path, release):
+    with restored(release, "actions", tmp_path) as (github, _), scripted_actions(tmp_path):
         client = Client(TokenConnection(github.url, github.issue_token()), github.repository)
-        [waiver] = Conversation.read(Workflow(Settings(), client, "1", ""), WAIVED).memory().waivers
-        assert (waiver.by, waiver.reason) == ("maintainer", "agreed in *review*")
-        assert {fault[:2] for fault in waiver.covers} == {
-            *itertools.product(["aten.amax.default", "aten.max.dim"], ["S(0) -> S(0)", "S(1) -> R"])
-        }
+        [waiver] = recover(Workflow(Settings(), client, 1, 1, ""), client.pull(WAIVED), None).memory.waivers
+        assert (waiver.by, waiver.reason, waiver.finding) == ("maintainer", "agreed in *review*", "id-amax")
+        assert {fault.op for fault in waiver.covers} == {"aten.amax.default", "aten.max.dim"}
         bot = Actions(github, tmp_path)
         assert_waiver_and_command_outlast_a_push(github, bot)
 

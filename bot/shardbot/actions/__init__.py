@@ -2,6 +2,6 @@
 
     plan (may write, runs no PR code) -> review (runs PR code, may only read) -> publish (may write, runs no PR code)
 
-The plan goes from job to job as an output of the first, so PR code cannot change which PR and commit are published
-to. What the service keeps in its database is kept on GitHub itself: see `stored.py`.
+The assignment is an output of the first job, so PR code cannot change which PR and commit are published to. What
+the service keeps in its database is kept on GitHub itself: see `ledger.py`.
 """

@@ -1,81 +1,92 @@
 """The first job: read the event, answer what needs no review, and say which reviews are to run on which commits."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from shardbot.actions.stored import CommentData, with_data
-from shardbot.actions.update import Snapshot, read_pull, update, update_stack_above
-from shardbot.actions.workflow import AssignedReview, Assignment, Workflow, outlasting_github
+import tenacity
+
+from shardbot.actions.stored import Record, with_data
+from shardbot.actions.update import update
+from shardbot.actions.workflow import AssignedReview, Assignment, Workflow, is_of_run, outlasting_github
 from shardbot.gate import decision as gate
 from shardbot.gate.commands import Help, Mistake, Request, Validate
 from shardbot.gate.decision import PullState
-from shardbot.gate.waivers import Waiver
+from shardbot.gate.requests import Reply
 from shardbot.github import replies
 from shardbot.github.events import PullEvent, read_event
 from shardbot.github.records import Pull
 from shardbot.render.github import messages
 
+_RUN_SECONDS = 5 * 3600  # More than the time limits of review.yml's jobs together.
 
-@outlasting_github
+
 def plan_run(workflow: Workflow, kind: str, payload: bytes) -> Assignment | None:
     """None if nothing is to run."""
     event = read_event(kind.removesuffix("_target"), payload, name=workflow.policy.name)
-    if not isinstance(event, PullEvent):
-        return None
-    pull = workflow.client.pull_or_merge_group(event.name)
-    only_talk = event.requests and all(isinstance(it.command, Help | Mistake) for it in event.requests)
-    if pull is None or pull.state == "closed" or only_talk:
-        _follow(workflow, event, pull, PullState(commits=None, touches_dtensor=False))
-        if pull and not event.requests:
-            update_stack_above(workflow, pull)
-        return None
-    seen = read_pull(workflow, event.name, pull, for_command=bool(event.requests))
-    state, asked = _follow(workflow, event, pull, seen.state)
-    # An event about the PR itself reruns it, as does the Re-run button of that event's workflow run.
-    afresh = seen.data is None or not (event.requests or event.report_deleted)
-    due = gate.reviews_due(replace(state, results=()) if afresh else state, workflow.policy)
-    if Validate() in asked:
-        due += gate.reviews_due(gate.with_started(state, Validate()), workflow.policy)
-    reviews = [
-        AssignedReview(id=f"{workflow.run_id}-{index}", command=command, requests=tuple(asked.get(command, ())))
-        for index, command in enumerate(dict.fromkeys([*asked, *due]))
-    ]
-    _start(workflow, replace(seen, state=state), reviews)
-    if not (reviews and state.commits):
-        return None
-    return Assignment(
-        name=event.name, commits=state.commits, reviews=tuple(reviews), has_waivers=bool(state.memory.waivers)
+    return _Planning(workflow, event).run() if isinstance(event, PullEvent) else None
+
+
+@dataclass
+class _Planning:
+    workflow: Workflow
+    event: PullEvent
+    _answers: dict[Request, Validate | Reply] = field(default_factory=dict)
+
+    @outlasting_github
+    def run(self) -> Assignment | None:
+        workflow, event = self.workflow, self.event
+        talk = {it: command for it in event.requests if isinstance(command := it.command, Help | Mistake)}
+        self._answers |= talk
+        is_all_talk = event.requests and len(talk) == len(event.requests)
+        state = (Record() if is_all_talk else self._update()).state
+        for request, answer in self._answers.items():
+            replies.acknowledge(workflow.client, request, answer)
+            if not isinstance(answer, Validate):
+                text = with_data(messages.reply(answer, name=workflow.policy.name))
+                replies.reply(workflow.client, int(event.name), request, text)
+        ours = [it for it in state.results if it.running and it.id == workflow.review_id(it.command)]
+        if not (ours and state.commits):
+            return None
+        reviews = tuple(AssignedReview(id=result.id, command=result.command) for result in ours)
+        return Assignment(
+            name=event.name, commits=state.commits, reviews=reviews, has_waivers=bool(state.memory.waivers)
+        )
+
+    # ghstack pushes a stack's commits after it has opened the PRs, and no event tells of that.
+    @tenacity.retry(
+        retry=tenacity.retry_if_result(lambda record: record.lower is None),
+        wait=tenacity.wait_fixed(20),
+        stop=tenacity.stop_after_attempt(8),
+        retry_error_callback=lambda last: last.outcome and last.outcome.result(),
     )
+    def _update(self) -> Record:
+        return update(self.workflow, self.event.name, self._change, event=self.event)
 
+    def _change(self, record: Record, pull: Pull | None) -> Record:
+        workflow, now = self.workflow, self.workflow.client.connection.answered_at
+        state, wanted = self._follow_commands(record, pull)
+        if record.head is None:
+            return record.but(state=state)
+        is_stale = now - record.started_at > _RUN_SECONDS
+        wanted += [it.command for it in state.results if it.running and (is_stale or is_of_run(it, workflow.run))]
+        if workflow.attempt > 1 and not self.event.requests:  # The Re-run button.
+            wanted += gate.reviews_due(replace(state, results=()), workflow.policy)
+        for command in dict.fromkeys([*wanted, *gate.reviews_due(state, workflow.policy)]):
+            review_id = workflow.review_id(command)
+            if all(result.id != review_id for result in state.results):
+                # It replaces one of the same command that is under way, whose workflow run may be gone for good.
+                others = [it for it in state.results if not (it.running and it.command == command)]
+                state = gate.with_started(replace(state, results=others), command, review_id=review_id)
+                record = record.but(started_at=now)
+        return record.but(state=replace(state, unattended=False))
 
-def _follow(
-    workflow: Workflow, event: PullEvent, pull: Pull | None, state: PullState
-) -> tuple[PullState, dict[Validate, list[Request]]]:
-    """The state after the event's commands, and the reviews that they ask for."""
-    client, asked = workflow.client, dict[Validate, list[Request]]()
-    for request in event.requests:
-        answer, state = replies.follow_request(client, request, state, workflow.policy, pull)
-        replies.acknowledge(client, request, answer)
-        if isinstance(answer, Validate):
-            asked.setdefault(answer, []).append(request)
-            continue
-        data = CommentData(waiver=answer if isinstance(answer, Waiver) else None)
-        text = with_data(messages.reply(answer, name=workflow.policy.name), data)
-        replies.reply(client, int(event.name), request, text)
-    return state, asked
-
-
-def _start(workflow: Workflow, seen: Snapshot, reviews: Sequence[AssignedReview]) -> None:
-    # A review replaces one of the same command that is under way: its workflow run may be gone for good.
-    commands = [review.command for review in reviews]
-    replaced = {it.id for it in seen.state.results if it.running and it.command in commands}
-    replaced -= {review.id for review in reviews}
-
-    def with_reviews(state: PullState) -> PullState:
-        state = replace(state, results=[result for result in state.results if result.id not in replaced])
-        for review in reviews:
-            if all(result.id != review.id for result in state.results):
-                state = gate.with_started(state, review.command, review_id=review.id)
-        return state
-
-    update_stack_above(workflow, seen.pull, update(workflow, seen, with_reviews, rewrite=True))
+    def _follow_commands(self, record: Record, pull: Pull | None) -> tuple[PullState, list[Validate]]:
+        """The state after the event's commands, and the reviews that they newly ask for."""
+        workflow, state, wanted = self.workflow, record.state, []
+        for request in self.event.requests:
+            if request not in state.memory.awaited:
+                asked_of = state if record.head else replace(state, commits=None)
+                answer, followed = replies.follow_request(workflow.client, request, asked_of, workflow.policy, pull)
+                state = replace(state, memory=followed.memory)
+                self._answers[request] = answer
+                wanted += [answer] if isinstance(answer, Validate) else []
+        return state, wanted

@@ -5,7 +5,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tenacity
@@ -43,10 +43,12 @@ class Review:
     assigned: AssignedReview
     save: Callable[[Report], None]
     _blocked_at: float = math.inf
-    _asked_at: float = field(default_factory=time.monotonic)
+    _asked_at: float = -math.inf
 
     def run(self) -> Report:
         """What goes wrong is in the report, so that the PR is told why."""
+        if reason := self._reason_to_stop():  # It may have waited long for a runner.
+            return self.assignment.commits.not_validated(reason)
         watcher = Watcher(
             commits=self.assignment.commits,
             seconds=self.workflow.settings.run_timeout_seconds,
@@ -89,9 +91,9 @@ class Review:
         if now - self._asked_at > ASK_GITHUB_SECONDS:
             self._asked_at = now
             with contextlib.suppress(GitHubError):
-                pull = self.workflow.open_pull(self.assignment.name)
-                if pull is None or pull.head.sha != self.assignment.commits.head:
-                    return "The PR was closed, or has a newer commit"
+                record = self.workflow.ledger.read(self.assignment.name)
+                if record and all(result.id != self.assigned.id for result in record.state.results):
+                    return "The PR was closed, or has a newer commit or a newer run"
         return None
 
 

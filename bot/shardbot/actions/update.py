@@ -1,177 +1,182 @@
 """Brings one PR up to date: gathers its state from GitHub, asks the gate, and writes the answer and the state back."""
 
+import contextlib
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from shardbot.actions import upgrade
-from shardbot.actions.memory import Conversation
-from shardbot.actions.stored import CheckData, pack_to_fit, unpack, with_data
+from shardbot.actions.checks import Checks
+from shardbot.actions.ledger import Overtaken
+from shardbot.actions.stored import Record, with_data
 from shardbot.actions.workflow import Workflow
 from shardbot.gate import decision as gate
 from shardbot.gate.commands import Validate
-from shardbot.gate.decision import Decision, PullState
-from shardbot.gate.policy import is_worse
+from shardbot.gate.decision import Memory, PullState
 from shardbot.gate.results import Result
-from shardbot.gate.stacks import Below
+from shardbot.gate.stacks import Below, Lower
 from shardbot.github import replies
-from shardbot.github.mirror import Mirror
-from shardbot.github.records import CheckText, MergeGroup, Pull
+from shardbot.github.connection import Unavailable
+from shardbot.github.events import PullEvent
+from shardbot.github.mirror import Mirror, Pinned
+from shardbot.github.records import MergeGroup, Pull
 from shardbot.render.github.comment import MARKER
-from shardbot.render.github.display import Check, Display, display
+from shardbot.render.github.display import display
 
 SETTLE_SECONDS = 3.0
-_ROUNDS = 4
+_ROUNDS = 8
+_EVENT_SECONDS = 3600  # By then, an event has had its workflow run.
+
+Change = Callable[[Record, Pull | None], Record]
+"""It is made again until it makes no difference."""
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """One open PR, as GitHub has it now."""
+def update(workflow: Workflow, name: str, change: Change, *, event: PullEvent | None = None) -> Record:
+    """Update a PR, and then the PRs above it."""
+    record = _Update(workflow, name, change, event=event, is_own=True).run()
+    waiting, done = [(name, record)], dict[str, Record]()
+    while waiting:
+        lower_name, lower = waiting.pop()
+        is_news = lower.untold and (lower_name not in done or done[lower_name].news != lower.news)
+        done[lower_name] = lower
+        if is_news:
+            waiting += [(str(number), _Update(workflow, str(number)).run()) for number in lower.above]
+    for done_name, told in reversed(done.items()):  # Last, so that a job that is run again goes the whole way again.
+        if (told.untold or told.left) and (now := workflow.ledger.read(done_name)) and now.news == told.news:
+            with contextlib.suppress(Overtaken):
+                left = tuple(head for head in now.left if head not in told.left)
+                workflow.ledger.replace(done_name, now, now.but(untold=False, left=left))
+    return record
 
+
+@dataclass
+class _Update:
+    workflow: Workflow
     name: str
-    pull: Pull
-    state: PullState
-    conversation: Conversation
-    check: CheckText | None
-    data: CheckData | None
+    change: Change = lambda record, pull: record
+    event: PullEvent | None = None
+    is_own: bool = False
+    """Whether this workflow run is about this PR. It then trusts nothing that was written before."""
+    on_behalf_of: frozenset[str] = frozenset()
+    _has_written: bool = False
+    _comment: str | None = None
+    _checks: Checks = field(init=False)
 
+    def run(self) -> Record:
+        """Another workflow run may be doing the same. So after writing, this waits and goes round again."""
+        self._checks = Checks(self.workflow, self._record_of)
+        for _ in range(_ROUNDS):
+            self._has_written = False
+            with contextlib.suppress(Overtaken):
+                record = self._round()
+                if not self._has_written:
+                    return record
+            time.sleep(SETTLE_SECONDS)
+        raise Unavailable(f"other workflow runs keep changing the record of {self.name}")
 
-def read_pull(workflow: Workflow, name: str, pull: Pull, *, for_command: bool = False) -> Snapshot:
-    client, policy = workflow.client, workflow.policy
-    conversation = Conversation.read(workflow, pull.number)
-    check, data = _stored_on(workflow, pull)
-    if data and data.fingerprint == pull.fingerprint:
-        commits, touches = data.commits, data.touches_dtensor
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            commits, touches = Mirror(Path(folder), client).pin(pull)
-    state = PullState(
-        commits=commits,
-        touches_dtensor=touches,
-        draft=pull.draft,
-        memory=conversation.memory(),
-        below=_read_below(workflow, pull),
-        overdue=True,  # Nothing would close an advisory check that a failed job left open.
-    )
-    if data and data.commits and commits and data.commits.base == commits.base:
-        state = replace(state, results=data.results, memory=replace(state.memory, shown=data.shown))
-    elif check and commits and not data:
-        state = replace(state, results=upgrade.results_in(check, commits))
-        state = replace(state, memory=gate.remember(state, now=0))
-    if for_command or gate.depends_on_author(replace(state, results=()), policy):
-        state = replace(state, author_can_write=client.author_can_write(pull))
-        if not gate.may_run(state, policy):
-            state = replace(state, memory=replace(state.memory, approved=conversation.is_approved()))
-    return Snapshot(name, pull, state, conversation, check, data)
-
-
-def update(
-    workflow: Workflow, seen: Snapshot, change: Callable[[PullState], PullState], *, rewrite: bool = False
-) -> Below:
-    """Publish `change(state)`. Returns what then lies below the next PR up.
-
-    Another workflow run may be doing the same, and GitHub has no locks. So after writing, this reads again, and
-    repeats its change for as long as that makes a difference.
-    """
-    for round_ in range(_ROUNDS):
-        state = change(seen.state)
-        if not isinstance(seen.pull, MergeGroup):
+    def _round(self) -> Record:
+        workflow, policy = self.workflow, self.workflow.policy
+        old = workflow.ledger.read(self.name)  # First, so that no other run can have seen a newer PR than we do.
+        pull = workflow.client.pull_or_merge_group(self.name)
+        record = self.change(self._gather(old, pull), pull)
+        state = record.state
+        if pull and not isinstance(pull, MergeGroup):
             state = replace(state, memory=gate.remember(state, now=workflow.client.connection.answered_at))
-        decision = gate.decide(state, workflow.policy)
-        text = pack_to_fit(_data(seen, state, decision))
-        if seen.check and seen.check.text == text and (round_ or not rewrite):
-            break
-        if not _write(workflow, seen, state, decision, text) or not (state.results or seen.pull.below):
-            break
-        time.sleep(SETTLE_SECONDS)
-        pull = workflow.open_pull(seen.name)
-        if pull is None or pull.head.sha != seen.pull.head.sha:
-            break
-        if (again := read_pull(workflow, seen.name, pull)).state.commits != seen.state.commits:
-            break
-        seen = again
-    return state.below.plus(seen.pull.number, decision.own)
+            memory = replies.answer_ended_reviews(workflow.client, pull.number, state, policy, finish=with_data)
+            state = replace(state, memory=memory)
+        state = replace(state, results=_worth_keeping(state))
+        record = record.but(state=state, own=gate.decide(state, policy).own if record.head else "clear")
+        record = record.but(untold=bool(record.above) and (record.untold or not old or old.news != record.news))
+        self._has_written |= workflow.ledger.replace(self.name, old, record)
+        self._publish(record, pull)
+        return record
+
+    def _gather(self, old: Record | None, pull: Pull | None) -> Record:
+        workflow, client = self.workflow, self.workflow.client
+        record, is_open = old or Record(), pull is not None and pull.state == "open"
+        state, head = record.state, pull.head.sha if pull and is_open else None
+        commits, touches, (lower, _, _) = self._pin(record, pull) if pull and is_open else Pinned()
+        if old is None and pull:
+            age = client.connection.answered_at - pull.updated_at.timestamp() if pull.updated_at else 0
+            state = replace(upgrade.recover(workflow, pull, commits), unattended=age > _EVENT_SECONDS)
+        elif not is_open:  # It keeps what has ended, for when it is reopened.
+            state = replace(state, results=[result for result in state.results if not result.running])
+        elif not (commits and commits.compare_alike(state.commits)):
+            state = replace(state, results=(), unattended=False)
+        if pull and is_open:
+            state = replace(state, commits=commits, touches_dtensor=touches, draft=pull.draft, author_can_write=False)
+            if isinstance(pull, MergeGroup):
+                owner = self._record_of(str(pull.number))
+                state = replace(state, memory=owner.state.memory.for_merge_queue() if owner else Memory())
+            if gate.depends_on_author(replace(state, results=()), workflow.policy):
+                state = replace(state, author_can_write=client.author_can_write(pull))
+        return record.but(
+            fingerprint=pull.fingerprint if pull else "",
+            head=head,
+            state=replace(state, below=self._below(lower)),
+            lower=lower,
+            left=tuple(it for it in dict.fromkeys([*record.left, record.head]) if it and it != head),
+        )
+
+    def _pin(self, record: Record, pull: Pull) -> Pinned:
+        with tempfile.TemporaryDirectory() as folder:
+            mirror, state = Mirror(Path(folder), self.workflow.client), record.state
+            if record.fingerprint != pull.fingerprint or state.commits is None:
+                return mirror.pin(pull)
+            return Pinned(state.commits, state.touches_dtensor, mirror.stack(pull))
+
+    def _below(self, lower: Lower) -> Below:
+        """The nearest open PR knows of those below itself, so a tall stack is not read again by each PR."""
+        if lower is None:
+            return Below(pending=True)
+        ledger, records, below = self.workflow.ledger, dict[int, Record | None](), Below()
+        for index, number in reversed(list(enumerate(lower))):
+            record = records[number] = ledger.read(str(number))
+            if record and record.head and record.lower == lower[:index]:
+                below = record.state.below
+                break
+        for number, record in reversed(records.items()):
+            record = record or self._record_of(str(number))
+            if record and int(self.name) not in record.above:
+                told = record.but(above=(*record.above, int(self.name)))
+                self._has_written |= ledger.replace(str(number), record, told)
+            below = below.plus([(number, record.own if record else "pending")])
+        return below
+
+    def _record_of(self, name: str) -> Record | None:
+        """That of another PR, which is first brought up to date if it has none."""
+        record = self.workflow.ledger.read(name)
+        if record is None and name not in self.on_behalf_of:
+            _Update(self.workflow, name, on_behalf_of=self.on_behalf_of | {self.name}).run()
+            return self.workflow.ledger.read(name)
+        return record
+
+    def _publish(self, record: Record, pull: Pull | None) -> None:
+        policy, state = self.workflow.policy, record.state
+        decision = gate.decide(state, policy)
+        is_abandoned = record.head is None and decision.basis == "validating"
+        # The comment goes first, so that whoever sees the check can read why.
+        if pull and not isinstance(pull, MergeGroup) and (record.head or is_abandoned):
+            decision = gate.abandoned(policy) if is_abandoned else decision
+            shown = display(decision, policy, head=pull.head.sha, lower=record.lower)
+            if (comment := with_data(shown.comment, state.memory)) != self._comment:
+                with replies.unless_refused():
+                    self.workflow.client.put_comment(pull.number, MARKER, comment, create=shown.announce)
+                self._comment, self._has_written = comment, True
+        run_on = self.event.head if self.event else None  # GitHub files this workflow run under that commit.
+        # Only a push or an opening brings a commit, so any other event has had a run before it.
+        runs = {self.workflow.run} if self.event and self.event.brings_commit else {0, self.workflow.run}
+        for head in filter(None, dict.fromkeys([record.head, *record.left, run_on])):
+            force = self.is_own and head == record.head
+            self._has_written |= self._checks.show(head, self.name, record, runs if head == run_on else (), force=force)
 
 
-def update_stack_above(workflow: Workflow, pull: Pull, below: Below | None = None) -> None:
-    """No event tells the PRs above that one below has changed. `below` is what `update` gave, if `pull` is open."""
-    if below is None:
-        below = _read_below(workflow, pull) if pull.above else Below()
-    for upper in filter(None, map(workflow.open_pull, pull.above)):
-        _, data = _stored_on(workflow, upper)
-        # One that has not started or not ended will read those below for itself, and then pass the news on.
-        if (data.below == below or data.own == "pending") if data else not below.blocked:
-            return
-        below = update(workflow, read_pull(workflow, str(upper.number), upper), lambda state: state)
-
-
-def put_check(workflow: Workflow, head: str, check: Check) -> None:
-    name = workflow.policy.name
-    check = replace(check, details_url=check.details_url or workflow.url)
-    workflow.client.put_check(head, name, check)
-    # GitHub files our check under the commit's first workflow run, and PyTorch's merge bot forgets that run once the
-    # same workflow has run again. A status belongs to no run.
-    workflow.client.put_status(head, f"{name} / may merge", check)
-
-
-def _stored_on(workflow: Workflow, pull: Pull) -> tuple[CheckText | None, CheckData | None]:
-    check = workflow.client.check(pull.head.sha, workflow.policy.name)
-    return check, unpack(CheckData, check.text if check else None)
-
-
-def _read_below(workflow: Workflow, pull: Pull) -> Below:
-    """The nearest PR that has data knows of those below itself, so a tall stack is not read again by each PR."""
-    below, statuses = Below(), []
-    for lower in filter(None, map(workflow.open_pull, pull.below)):
-        check, data = _stored_on(workflow, lower)
-        statuses.append((lower.number, data.own if data else upgrade.status_of(check) if check else "undecided"))
-        if data:
-            below = data.below
-            break
-    for number, status in reversed(statuses):
-        below = below.plus(number, status)
-    return below
-
-
-def _data(seen: Snapshot, state: PullState, decision: Decision) -> CheckData:
-    return CheckData(
-        name=seen.name,
-        fingerprint=seen.pull.fingerprint,
-        commits=state.commits,
-        touches_dtensor=state.touches_dtensor,
-        results=_worth_keeping(state.results, [Validate(), *state.memory.rechecks]),
-        shown=state.memory.shown,
-        below=state.below,
-        own=decision.own,
-        status=decision.status,
-    )
-
-
-def _worth_keeping(results: Sequence[Result], commands: Sequence[Validate]) -> tuple[Result, ...]:
-    """Of the commands that count: those under way, and the last that ended, was complete, or failed."""
-    results = [result for result in results if result.command in commands]
-    last = {(it.command, it.is_complete, it.fails): it.id for it in results if not it.running}
-    return tuple(result for result in results if result.running or result.id in last.values())
-
-
-def _write(workflow: Workflow, seen: Snapshot, state: PullState, decision: Decision, text: str) -> bool:
-    """False if the check is left to another PR at the same commit, which stands worse."""
-    pull, head = seen.pull, seen.pull.head.sha
-    shown = display(decision, workflow.policy, head=head, stacked=bool(pull.below))
-    if not isinstance(pull, MergeGroup):
-        seen.conversation.save_waivers(state.memory.waivers)
-        if shown.announce or seen.conversation.report:
-            put_report(workflow, pull.number, shown)  # First, so that whoever sees the check can read why.
-    if seen.data and seen.data.name != seen.name and is_worse(seen.data.status, decision.status):
-        twin = workflow.open_pull(seen.data.name)
-        if twin and twin.head.sha == head:
-            return False
-    put_check(workflow, head, replace(shown.check, text=text))
-    return True
-
-
-def put_report(workflow: Workflow, number: int, shown: Display) -> None:
-    with replies.unless_refused():
-        workflow.client.put_comment(number, MARKER, with_data(shown.comment), create=shown.announce)
+def _worth_keeping(state: PullState) -> tuple[Result, ...]:
+    """Those under way, and of the commands that count, the last that ended, was complete, or failed."""
+    commands = [Validate(), *state.memory.rechecks]
+    last = {
+        (it.command, it.is_complete, it.fails): it for it in state.results if it.command in commands and not it.running
+    }
+    return tuple(result for result in state.results if result.running or result in last.values())

@@ -1,19 +1,28 @@
-"""Reads the comments and checks of release 7ea7c13, which kept no data: their text is all that there is.
+"""Recovers the state of a PR that has no record: from an earlier release, or from before GitHub expired it.
 
-Its wording is fixed here, whatever becomes of today's.
+Format 1 kept a commit's results in its check, and waivers and commands to repeat in the bot's replies. Release 7ea7c13
+kept no data, so its text is all that there is. Its wording is fixed here, whatever becomes of today's.
 """
 
 import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
+from pydantic import BaseModel
+
+from shardbot.actions.stored import CommentData, unpack
+from shardbot.actions.workflow import Workflow
 from shardbot.gate.commands import Request, Validate, Waive
 from shardbot.gate.commits import Commits
-from shardbot.gate.policy import Status
+from shardbot.gate.decision import Memory, PullState, remember
 from shardbot.gate.results import Result
-from shardbot.gate.waivers import Fault, Waiver
-from shardbot.github.records import CheckText
+from shardbot.gate.waivers import Fault, Shown, Waiver, with_finding
+from shardbot.github import replies
+from shardbot.github.events import requests_in
+from shardbot.github.records import CheckText, Pull
+from shardbot.render.github.comment import MARKER
 from shardbot_validator.protocol.report.findings import Finding
 
 _ENTRY = re.compile(r"^\*\*`(?P<op>[^`]+)`: `(?P<rule>[^`]+)`\*\* is incorrect(?P<rest>.*)(?P<items>(?:\n- .*)*)", re.M)
@@ -22,17 +31,79 @@ _WAIVED = re.compile(r"^- \*\*Waived\*\* by `([^`]+)`: (.*)", re.M)
 _WAIVABLE = re.compile(r"^- If this is intended, a maintainer can comment `@\S+ waive (\S+) ", re.M)
 
 
-def status_of(check: CheckText) -> Status:
-    if check.title.startswith(("Blocked", "Would block")):
-        return "undecided" if "held by" in check.title else "blocked"
-    return "clear" if check.conclusion == "success" else "undecided"
+class _CheckData1(BaseModel):
+    format: Literal[1]
+    name: str
+    commits: Commits | None
+    results: tuple[Result, ...]
+    shown: tuple[Shown, ...]
 
 
-def found_a_block(reply: str) -> bool:
-    return "\n### ❌" in reply
+class _CommentData1(BaseModel):
+    format: Literal[1]
+    waiver: Waiver | None = None
+    recheck: Validate | None = None
 
 
-def results_in(check: CheckText, commits: Commits) -> list[Result]:
+def names_in(check: CheckText | None) -> tuple[str, ...]:
+    data = unpack(_CheckData1, check.text if check else None)
+    return (data.name,) if data else ()
+
+
+def recover(workflow: Workflow, pull: Pull, commits: Commits | None) -> PullState:
+    client = workflow.client
+    state = PullState(commits=commits, touches_dtensor=False, memory=_memory_in_comments(workflow, pull.number))
+    check = client.check(pull.head.sha, workflow.policy.name) if commits else None
+    if data := unpack(_CheckData1, check.text if check else None):
+        waivers = tuple(with_finding(waiver, data.shown) for waiver in state.memory.waivers)
+        state = replace(state, memory=replace(state.memory, shown=data.shown, waivers=waivers))
+        ended = [result for result in data.results if not result.running]  # The others would report in format 1.
+        return replace(state, results=ended) if commits and commits.compare_alike(data.commits) else state
+    if check and commits and not check.text:
+        state = replace(state, results=_results_in(check, commits), touches_dtensor=True)
+        return replace(state, memory=remember(state, now=0))
+    return state
+
+
+def _memory_in_comments(workflow: Workflow, number: int) -> Memory:
+    client = workflow.client
+    comments = client.comments_on(number)
+
+    def ours(marker: str) -> str:
+        return next((comment.body or "" for comment in comments if client.is_ours(comment, marker)), "")
+
+    report = ours(MARKER)
+    if (copy := unpack(CommentData, report)) and copy.memory:
+        return copy.memory
+    requests = {it.id: it for comment in comments for it in requests_in(comment, name=workflow.policy.name)}
+    bodies = [comment.body for comment in comments if client.is_ours(comment, replies.MARKER_START)]
+    stored = [data for body in bodies if (data := unpack(_CommentData1, body))]
+    waivers = [data.waiver for data in reversed(stored) if data.waiver]
+    rechecks, askers = [data.recheck for data in stored if data.recheck], set()
+    for request in requests.values():
+        if isinstance(command := request.command, Validate):
+            askers.add(request.user)
+            reply = ours(replies.reply_marker(request.id))
+            if not command.is_full and "\n### ❌" in reply:
+                rechecks.append(command)
+    if not (copy or unpack(_CommentData1, report)):
+        waivers += _waivers_in(report, list(requests.values()))
+    return Memory(
+        approved=any(map(client.can_write, sorted(askers))),
+        waivers=tuple(_with_named_finding(waiver, requests.get(waiver.request_id)) for waiver in waivers),
+        rechecks=tuple(dict.fromkeys(rechecks)),
+    )
+
+
+def _with_named_finding(waiver: Waiver, request: Request | None) -> Waiver:
+    return (
+        replace(waiver, finding=command.finding)
+        if request and isinstance(command := request.command, Waive)
+        else waiver
+    )
+
+
+def _results_in(check: CheckText, commits: Commits) -> list[Result]:
     """What blocks, so that a rerun that cannot tell does not clear it."""
     findings = [
         Finding(id=name[1], op=_op(it["op"]), rule=_rule(it["rule"]), kind="incorrect", change="new", blocking=True)
@@ -43,7 +114,7 @@ def results_in(check: CheckText, commits: Commits) -> list[Result]:
     return [Result(id="upgraded", command=Validate(), report=report)] if findings else []
 
 
-def waivers_in(comment: str, requests: Sequence[Request]) -> list[Waiver]:
+def _waivers_in(comment: str, requests: Sequence[Request]) -> list[Waiver]:
     """Each covers the ops and rules that the report comment shows as waived."""
     unused = {it.id: (it.user, command.reason) for it in requests if isinstance(command := it.command, Waive)}
     waivers = []

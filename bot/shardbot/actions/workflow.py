@@ -1,19 +1,22 @@
 """What the jobs share: the workflow run that they are part of, and what the first assigns to the others."""
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tenacity
 from pydantic import BaseModel
 
+from shardbot.actions.ledger import Ledger
+from shardbot.digests import digest
 from shardbot.errors import UsageError
-from shardbot.gate.commands import Request, Validate
+from shardbot.gate.commands import Validate
 from shardbot.gate.commits import Commits
 from shardbot.gate.policy import Policy
+from shardbot.gate.results import Result
 from shardbot.github.client import Client
 from shardbot.github.connection import TokenConnection, Unavailable
-from shardbot.github.records import Pull
 from shardbot.settings import Settings
 
 outlasting_github = tenacity.retry(
@@ -28,8 +31,6 @@ outlasting_github = tenacity.retry(
 class AssignedReview(BaseModel):
     id: str
     command: Validate
-    requests: tuple[Request, ...] = ()
-    """Those that its report answers."""
 
 
 class Assignment(BaseModel):
@@ -38,10 +39,6 @@ class Assignment(BaseModel):
     commits: Commits
     reviews: tuple[AssignedReview, ...]
     has_waivers: bool = False
-
-    @property
-    def number(self) -> int | None:
-        return int(self.name) if self.name.isdecimal() else None
 
 
 def report_file(folder: Path, index: int) -> Path:
@@ -53,25 +50,32 @@ def report_file(folder: Path, index: int) -> Path:
 class Workflow:
     settings: Settings
     client: Client
-    run_id: str
+    run: int
+    attempt: int
     url: str
     """Of this run's page, which has the report as an artifact."""
 
     @classmethod
     def of(cls, settings: Settings, environ: Mapping[str, str]) -> "Workflow":
         names = ("GITHUB_API_URL", "GITHUB_TOKEN", "GITHUB_REPOSITORY", "GITHUB_SERVER_URL", "GITHUB_RUN_ID")
-        api, token, repository, server, run_id = (variable(environ, name) for name in names)
-        client = Client(TokenConnection(api, token), repository)
-        attempt = f"{run_id}.{environ.get('GITHUB_RUN_ATTEMPT', '1')}"
-        return cls(settings, client, attempt, f"{server}/{repository}/actions/runs/{run_id}")
+        api, token, repository, server, run = (variable(environ, name) for name in names)
+        client, attempt = Client(TokenConnection(api, token), repository), environ.get("GITHUB_RUN_ATTEMPT") or "1"
+        return cls(settings, client, int(run), int(attempt), f"{server}/{repository}/actions/runs/{run}")
 
-    @property
+    @functools.cached_property
     def policy(self) -> Policy:
-        return self.settings.policy()
+        return replace(self.settings.policy(), has_timer=False)
 
-    def open_pull(self, name: str | int) -> Pull | None:
-        pull = self.client.pull_or_merge_group(str(name))
-        return pull if pull and pull.state == "open" else None
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.client, self.settings.name)
+
+    def review_id(self, command: Validate) -> str:
+        return f"{self.run}.{self.attempt}-{digest(str(command))[:8]}"
+
+
+def is_of_run(result: Result, run: int) -> bool:
+    return result.id.startswith(f"{run}.")
 
 
 def variable(environ: Mapping[str, str], name: str) -> str:

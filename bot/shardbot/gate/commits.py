@@ -13,6 +13,10 @@ class Commits:
     trunk: str
     """The merge base with the default branch. It differs from `base` in a stack."""
 
+    def compare_alike(self, other: "Commits | None") -> bool:
+        """Whether a result about one pair holds for the other."""
+        return other is not None and (self.base, self.head) == (other.base, other.head)
+
     def not_validated(self, because: str) -> Report:
         run = Run(command="diff", base=self.base, head=self.head)
         return Report(verdict="undecided", undecided_because=because, run=run, xfails_not_checked="there is no result")

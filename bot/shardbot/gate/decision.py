@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from shardbot.gate.commands import Validate
+from shardbot.gate.commands import Request, Validate
 from shardbot.gate.commits import Commits
-from shardbot.gate.policy import Conclusion, Policy, Status, is_worse
+from shardbot.gate.policy import Conclusion, Policy, Status, worse
 from shardbot.gate.results import Result, combine
 from shardbot.gate.stacks import Below
-from shardbot.gate.waivers import Fault, Shown, Waiver, after_waivers, blockers
+from shardbot.gate.waivers import Fault, Shown, Waiver, after_waivers, blockers, still_needed
 from shardbot_validator.protocol.report import Report
 
 Notice = Literal["validating", "unrelated", "draft", "needs maintainer", "no merge base", "not run", "abandoned"]
@@ -27,6 +27,11 @@ class Memory:
     """The commands that have found a block. A full review may not reach it, so each is repeated on every commit."""
     shown: tuple[Shown, ...] = ()
     """What can be waived."""
+    awaited: tuple[Request, ...] = ()
+    """The `validate` commands that have no answer yet. A push does not end one: it is run on the new commit."""
+
+    def for_merge_queue(self) -> "Memory":
+        return replace(self, awaited=())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,8 @@ class PullState:
     below: Below = field(default_factory=Below)
     overdue: bool = False
     """Whether its reviews may take longer than an advisory check should hold up a merge."""
+    unattended: bool = False
+    """Whether nothing is going to start the reviews that are due."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +79,17 @@ def reviews_due(state: PullState, policy: Policy) -> list[Validate]:
     if state.commits is None or not may_run(state, policy):
         return []
     asked = {result.command for result in state.results}
-    wanted = _concerns_us(state) and not state.draft
-    return [command for command in _required(state) if command not in asked] if wanted or Validate() in asked else []
+    wanted = [command for request in state.memory.awaited if isinstance(command := request.command, Validate)]
+    if (_concerns_us(state) and not state.draft) or Validate() in (*asked, *wanted):
+        wanted += _required(state)
+    return [command for command in dict.fromkeys(wanted) if command not in asked]
+
+
+def answers(state: PullState) -> dict[Request, Result]:
+    """For each awaited command whose review has ended."""
+    latest = {result.command: result for result in sorted(state.results, key=lambda result: result.running)}
+    ended: dict[object, Result] = {command: result for command, result in latest.items() if not result.running}
+    return {request: ended[request.command] for request in state.memory.awaited if request.command in ended}
 
 
 def with_started(state: PullState, command: Validate, *, review_id: str = "") -> PullState:
@@ -89,31 +105,24 @@ def remember(state: PullState, *, now: float) -> Memory:
     """The memory once the results are counted. `now` is GitHub's time."""
     memory = with_rechecks(state.memory, state.results)
     combined = combine(state.results, memory.rechecks)
-    current = [(it.id, Fault.of(it)) for it in blockers(combined.report)] if combined and combined.report else []
-    since = {(it.id, it.fault): it.since for it in memory.shown}
+    left = blockers(combined.report) if combined and combined.report else []
+    since = {(it.id, it.fault.op, it.fault.kind): it.since for it in memory.shown}
+    faults = dict.fromkeys((blocker.id, Fault.of(blocker)) for blocker in left)
+    shown = tuple(Shown(name, fault, since.get((name, fault.op, fault.kind), now)) for name, fault in faults)
     unrelated = state.commits is not None and not _concerns_us(state) and not state.results
-    if not (unrelated or (combined and combined.is_complete and not _running(state))):
-        return replace(
-            memory, shown=tuple(Shown(*key, since.get(key, now)) for key in dict.fromkeys([*since, *current]))
-        )
-    # Everything was checked, so what was not found is gone, and its waiver goes with it.
-    left = {fault for _, fault in current}
-    waivers = (replace(it, covers=tuple(fault for fault in it.covers if fault in left)) for it in memory.waivers)
-    return replace(
-        memory,
-        shown=tuple(Shown(*key, since.get(key, now)) for key in dict.fromkeys(current)),
-        waivers=tuple(waiver for waiver in waivers if waiver.covers),
-    )
+    if unrelated or (combined and combined.is_complete and not _running(state)):
+        # Everything was checked, so what was not found is gone, and its waiver goes with it.
+        return replace(memory, shown=shown, waivers=still_needed(memory.waivers, left))
+    return replace(memory, shown=tuple(dict.fromkeys([*memory.shown, *shown])))
 
 
 def decide(state: PullState, policy: Policy) -> Decision:
     own, basis, url = _on_its_own(state, policy)
-    below = state.below
+    # Those below are counted once it has a result, which saves rewriting its check meanwhile.
+    below = Below() if own == "pending" else state.below
+    status = worse(own, below.status)
     if policy.advisory and state.overdue:
-        own = "undecided" if own == "pending" else own
-    if own == "pending":  # Those below are counted once it has a result, which saves rewriting its check meanwhile.
-        below = Below()
-    status = below.status if is_worse(below.status, own) else own
+        own, status = _without_waiting(own), _without_waiting(status)
     return Decision(
         own=own,
         status=status,
@@ -124,6 +133,10 @@ def decide(state: PullState, policy: Policy) -> Decision:
         waivers=state.memory.waivers,
         below=below,
     )
+
+
+def _without_waiting(status: Status) -> Status:
+    return "undecided" if status == "pending" else status
 
 
 def abandoned(policy: Policy) -> Decision:
@@ -137,11 +150,15 @@ def _on_its_own(state: PullState, policy: Policy) -> tuple[Status, Report | Noti
     results, running = state.results, _running(state)
     if Validate() in running:  # A rerun was asked for, so the full reviews before it wait for its answer.
         results = [result for result in results if result.running or not result.command.is_full]
+    if not state.unattended:  # One that is about to start is waited for as well.
+        running += [command for command in reviews_due(state, policy) if command in _required(state)]
     combined = combine(results, state.memory.rechecks)
     if combined and combined.report:
         verdict = after_waivers(combined.report, state.memory.waivers, xfails_block=policy.xfails_block).verdict
         if verdict == "fail":
             return "blocked", combined.report, combined.url
+        if not running and verdict == "pass" and not (combined.report.concerns_dtensor or state.memory.rechecks):
+            return "clear", "unrelated", None
         if not running:
             return "clear" if verdict == "pass" else "undecided", combined.report, combined.url
     if running:

@@ -1,5 +1,6 @@
 """What an operator has chosen about the gate, and what follows from that alone."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -11,8 +12,17 @@ Status = Literal["clear", "undecided", "pending", "blocked"]
 Conclusion = Literal["success", "neutral", "action_required", "failure"]
 
 
-def is_worse(status: Status, than: Status) -> bool:
-    return get_args(Status).index(status) > get_args(Status).index(than)
+def worst(statuses: Mapping[str, Status]) -> str:
+    """Of the PRs at one commit, by name, the one whose result their one check shows."""
+    return max(sorted(statuses), key=lambda name: _badness(statuses[name]))
+
+
+def worse(first: Status, second: Status) -> Status:
+    return max(first, second, key=_badness)
+
+
+def _badness(status: Status) -> int:
+    return get_args(Status).index(status)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +34,13 @@ class Policy:
     outsiders_run: bool = False
     budget: int = Options().budget
     name: str = "shardbot"
+    has_timer: bool = True
+    """Without one, nothing would close an advisory check that a failed job left open."""
 
     def conclusion(self, status: Status) -> Conclusion | None:
         """None leaves the check open."""
         if status == "pending":
-            return None
+            return "neutral" if self.advisory and not self.has_timer else None
         if status == "clear":
             return "success"
         if self.advisory:  # PyTorch's merge bot stops on any red check, required or not.

@@ -41,7 +41,9 @@ def follow(
             if not (can_write or (is_author and may_run(state, policy))):
                 return Refusal("not approved" if is_author else "not the author"), memory
             memory = replace(memory, approved=memory.approved or can_write)
-            return command if state.commits else Refusal("nothing to compare"), memory
+            if state.commits is None:
+                return Refusal("nothing to compare"), memory
+            return command, replace(memory, awaited=tuple(dict.fromkeys([*memory.awaited, request])))
         case Waive():
             reply = _waive(command, request, memory) if can_write else Refusal("may not waive")
             if isinstance(reply, Waiver) and reply not in memory.waivers:
@@ -61,4 +63,6 @@ def _waive(command: Waive, request: Request, memory: Memory) -> Reply:
     seen = [shown.fault for shown in named if request.written_at is None or shown.since <= request.written_at]
     if not seen:
         return Refusal("found since")
-    return Waiver(by=request.user, reason=command.reason, covers=tuple(seen), request_id=request.id)
+    return Waiver(
+        by=request.user, reason=command.reason, finding=command.finding, covers=tuple(seen), request_id=request.id
+    )

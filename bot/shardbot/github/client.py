@@ -3,13 +3,15 @@
 import base64
 import contextlib
 import itertools
+import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 from urllib.parse import quote
 
-from shardbot.github.connection import Connection, GitHubError, Unavailable, retried
+from shardbot.github.connection import Connection, GitHubError, NotFound, Unavailable, retried
 from shardbot.github.records import (
     QUEUE_BRANCHES,
     CheckRun,
@@ -25,7 +27,7 @@ from shardbot.render.github.display import Check
 
 PAGE = 100
 _MAX_COMPARED_FILES = 300
-_PASSING = ("success", "neutral", "skipped")
+PASSING = ("success", "neutral", "skipped")
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,10 @@ class Client:
         return self.connection.call(self.repository, verb, path, body, **query)
 
     def _unless_missing(self, verb: str, path: str, body: object = None, **query: Any) -> Any | None:
-        try:
+        """Only for where a wrong 404 does no harm."""
+        with contextlib.suppress(NotFound):
             return self._call(verb, path, body, **query)
-        except GitHubError as error:
-            if error.status == 404:
-                return None
-            raise
+        return None
 
     def _pages(self, path: str, **query: Any) -> Iterator[Any]:
         for page in itertools.count(1):
@@ -65,9 +65,8 @@ class Client:
         return env
 
     @retried
-    def pull(self, number: int) -> Pull | None:
-        found = self._unless_missing("GET", f"/pulls/{number}")
-        return Pull.model_validate(found) if found else None
+    def pull(self, number: int) -> Pull:
+        return Pull.model_validate(self._call("GET", f"/pulls/{number}"))
 
     @retried
     def pulls_updated_since(self, since: datetime) -> list[Pull]:
@@ -87,15 +86,33 @@ class Client:
         return next((group for group in self.merge_groups() if group.head.ref == name), None)
 
     @retried
-    def compare(self, base: str, head: str) -> Comparison | None:
+    def compare(self, base: str, head: str, *, all_commits: bool = False) -> Comparison | None:
         """None if the two have no commit in common. Pinned to commits, unlike a PR's own list of files."""
-        found = self._unless_missing("GET", f"/compare/{quote(base)}...{quote(head)}", per_page=1)
-        if found is None:
-            return None
+        path = f"/compare/{quote(base)}...{quote(head)}"
+        try:
+            found = self._call("GET", path, per_page=PAGE if all_commits else 1)
+        except NotFound as error:
+            if "no common ancestor" in str(error).lower():
+                return None
+            raise
+        commits = found["commits"] if all_commits else []
+        for page in range(2, math.ceil(found["total_commits"] / PAGE) + 1) if all_commits else ():
+            commits += self._call("GET", path, per_page=PAGE, page=page)["commits"]
         files = found.get("files")
         names = [name for file in files or [] for name in (file["filename"], file.get("previous_filename")) if name]
-        whole = files is not None and len(files) < _MAX_COMPARED_FILES
-        return Comparison(merge_base=found["merge_base_commit"]["sha"], paths=names if whole else None)
+        return Comparison(
+            merge_base=found["merge_base_commit"]["sha"],
+            paths=names if files is not None and len(files) < _MAX_COMPARED_FILES else None,
+            messages={commit["sha"]: commit["commit"]["message"] for commit in commits},
+        )
+
+    @retried
+    def first_commit(self) -> str:
+        """The oldest of the default branch."""
+        headers, [newest] = self.connection.call_for_headers(self.repository, "GET", "/commits", per_page=1)
+        last = re.search(r'[?&]page=(\d+)[^>]*>; rel="last"', headers.get("link", ""))
+        [oldest] = self._call("GET", "/commits", sha=newest["sha"], per_page=1, page=last[1]) if last else [newest]
+        return str(oldest["sha"])
 
     @retried
     def file_sizes(self, tree: str) -> dict[str, int]:
@@ -103,10 +120,12 @@ class Client:
         found = self._unless_missing("GET", f"/git/trees/{tree}", recursive=1)
         return {entry["path"]: entry["size"] for entry in (found["tree"] if found else ()) if "size" in entry}
 
-    @retried
     def can_write(self, login: str) -> bool:
-        found = self._unless_missing("GET", f"/collaborators/{quote(login)}/permission")
-        return found is not None and found["permission"] in ("admin", "maintain", "write")
+        try:
+            found = retried(self._call)("GET", f"/collaborators/{quote(login)}/permission")
+        except NotFound:  # Each time that it was asked.
+            return False
+        return found["permission"] in ("admin", "maintain", "write")
 
     def author_can_write(self, pull: Pull) -> bool:
         """Only people with write permission can fill a merge queue, so its branches count as theirs."""
@@ -131,7 +150,7 @@ class Client:
         if not (runs := self._our_check_runs(head, name)):
             return None
         texts = {field: runs[-1]["output"].get(field) or "" for field in ("title", "summary", "text")}
-        return CheckText(conclusion=runs[-1]["conclusion"], **texts)
+        return CheckText(id=runs[-1]["id"], conclusion=runs[-1]["conclusion"], **texts)
 
     def _our_check_runs(self, head: str, name: str) -> list[Any]:
         """Oldest first."""
@@ -142,11 +161,8 @@ class Client:
 
     @retried
     def react(self, comment_id: int, content: Literal["eyes", "confused"]) -> None:
-        try:
-            self._call("POST", f"/issues/comments/{comment_id}/reactions", {"content": content})
-        except GitHubError as error:
-            if error.status != 404:  # The comment may be gone; its command stands.
-                raise
+        # The comment may be gone; its command stands.
+        self._unless_missing("POST", f"/issues/comments/{comment_id}/reactions", {"content": content})
 
     def is_ours(self, comment: Comment, marker: str) -> bool:
         """Anyone can copy a marker, so the author counts too."""
@@ -187,7 +203,7 @@ class Client:
         Returns the runs to pass next time, which saves listing them, or None if they must be listed.
         """
         # A red check is too important to trust our notes for: a passing run that we do not know of would hide it.
-        trusted = known if check.conclusion in (None, *_PASSING) else None
+        trusted = known if check.conclusion in (None, *PASSING) else None
         with contextlib.suppress(Unavailable):
             return self._put_check(head, name, check, trusted)
         retried(self._put_check)(head, name, check, None)
@@ -195,29 +211,48 @@ class Client:
 
     def _put_check(self, head: str, name: str, check: Check, known: Sequence[CheckRun] | None) -> list[CheckRun]:
         runs = list(map(_check_run, self._our_check_runs(head, name)) if known is None else known)
+        newest = None
         # GitHub accepts a request to reopen a completed run, and leaves it completed.
         if runs and (check.conclusion or runs[-1].conclusion is None):
-            path = f"/check-runs/{runs[-1].id}"
             # An update appends annotations, so it must leave out those that are there.
-            there = self._pages(f"{path}/annotations") if runs.pop().annotations and check.annotations else ()
+            has_notes = runs[-1].annotations and check.annotations
+            there = self._pages(f"/check-runs/{runs[-1].id}/annotations") if has_notes else ()
             seen = {(note["path"], note["start_line"], note["title"]) for note in there}
-            newest = self._call("PATCH", path, _check_fields(check, without=seen))
-        else:
-            fields = _check_fields(check) | {"name": name, "head_sha": head}
-            newest = self._call("POST", "/check-runs", fields)
+            if newest := self._update_check_run(runs[-1].id, _check_fields(check, without=seen)):
+                runs.pop()
+        newest = newest or self._call("POST", "/check-runs", _check_fields(check) | {"name": name, "head_sha": head})
         # Among runs of one name, PyTorch's merge bot takes any that passes. So an older one may pass only if all do.
         superseded = "neutral" if check.advisory else "cancelled"
         output = {"title": "Superseded", "summary": "A newer run of this check counts instead."}
         for old in runs:
             if old.conclusion != superseded:
-                fields = {"status": "completed", "conclusion": superseded, "output": output}
-                self._call("PATCH", f"/check-runs/{old.id}", fields)
-        return [*(CheckRun(id=old.id, conclusion=superseded) for old in runs), _check_run(newest)]
+                if not self._update_check_run(
+                    old.id, {"status": "completed", "conclusion": superseded, "output": output}
+                ):
+                    break
+                old.conclusion = superseded
+        return [*runs, _check_run(newest)]
+
+    def _update_check_run(self, run_id: int, fields: object) -> Any | None:
+        """None if GitHub refuses, as it is reported to do when a workflow's token sets a conclusion."""
+        try:
+            return self._call("PATCH", f"/check-runs/{run_id}", fields)
+        except GitHubError as error:
+            if isinstance(error, Unavailable):
+                raise
+            return None
+
+    def put_note(self, commit: str, name: str, text: str, *, over: CheckText | None) -> None:
+        """Keep `text` in a neutral check run. It is tried once, since what it replaces may change meanwhile."""
+        output = {"title": "What the bot remembers", "summary": "This says nothing about this commit.", "text": text}
+        if not (over and self._update_check_run(over.id, {"output": output})):
+            fields = {"name": name, "head_sha": commit, "status": "completed", "conclusion": "neutral"}
+            self._call("POST", "/check-runs", fields | {"output": output})
 
     @retried
     def put_status(self, head: str, context: str, check: Check) -> None:
         """The check's effect on merging, as a commit status."""
-        state = "pending" if check.conclusion is None else "success" if check.conclusion in _PASSING else "failure"
+        state = "pending" if check.conclusion is None else "success" if check.conclusion in PASSING else "failure"
         description = check.title.encode("ascii", "replace").decode()[:140]  # GitHub takes no emoji here.
         fields = {"state": state, "context": context, "description": description, "target_url": check.details_url}
         self._call("POST", f"/statuses/{head}", fields)

@@ -34,6 +34,10 @@ class Unavailable(GitHubError):
     """A request failed for now, and may have taken effect."""
 
 
+class NotFound(Unavailable):
+    """GitHub also answers 404 for what is new, or when it is in trouble. So one 404 alone settles nothing."""
+
+
 def rate_limit_seconds(status: int, headers: Mapping[str, str], message: str, *, now: float) -> float | None:
     """How long a reply tells us to keep quiet; None if it is not a rate limit."""
     if status not in (403, 429):
@@ -86,15 +90,25 @@ class Connection:
         raise NotImplementedError
 
     def call(self, repository: str, verb: str, path: str, body: object = None, **query: Any) -> Any:
+        return self.call_for_headers(repository, verb, path, body, **query)[1]
+
+    def call_for_headers(
+        self, repository: str, verb: str, path: str, body: object = None, **query: Any
+    ) -> tuple[Mapping[str, str], Any]:
         token = self.token(repository)
         try:
-            return self.send(verb, f"/repos/{repository}{path}", body, authorization=f"token {token}", query=query)
+            return self._exchange(verb, f"/repos/{repository}{path}", body, f"token {token}", query)
         except GitHubError as error:
             if error.status == 401 and self.forget_token(repository):
                 raise Unavailable(str(error), 401) from error
             raise
 
-    def send(self, verb: str, path: str, body: object = None, *, authorization: str | None, query: Any = None) -> Any:
+    def send(self, verb: str, path: str, body: object = None, *, authorization: str | None) -> Any:
+        return self._exchange(verb, path, body, authorization, None)[1]
+
+    def _exchange(
+        self, verb: str, path: str, body: object, authorization: str | None, query: Any
+    ) -> tuple[Mapping[str, str], Any]:
         self.wait_for_rate_limit()
         if not hasattr(self._local, "client"):
             unpaced: dict[str, Any] = {"seconds_between_requests": None, "seconds_between_writes": None}
@@ -112,9 +126,10 @@ class Connection:
             if pause is not None:
                 self._quiet_until = max(self._quiet_until, time.monotonic() + pause)
             kind = Unavailable if pause is not None or error.status >= 500 else GitHubError
+            kind = NotFound if error.status == 404 else kind
             raise kind(f"{verb} {path}: GitHub answered {error.status} {said[:200]}", error.status) from error
         self.answered_at = parsedate_to_datetime(about["date"]).timestamp() if "date" in about else time.time()
-        return answer
+        return about, answer
 
     def wait_for_rate_limit(self) -> None:
         while (seconds := self._quiet_until - time.monotonic()) > 0:

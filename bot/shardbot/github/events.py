@@ -26,6 +26,9 @@ class PullEvent:
     requests: tuple[Request, ...] = ()
     fingerprint: str | None = None
     """Of the PR as the event describes it. If that is how we know it already, there is no need to ask GitHub."""
+    head: str | None = None
+    """The commit that the event is about, if it is about one."""
+    brings_commit: bool = False
     report_deleted: bool = False
 
 
@@ -97,8 +100,14 @@ def read_event(kind: str, body: bytes, *, name: str) -> PullEvent | RerunEvent |
     commit = delivery.check_run or delivery.check_suite
     match kind, delivery:
         case "pull_request", _Delivery(pull_request=Pull() | _Issue() as pull, action=action):
-            fingerprint = pull.fingerprint if isinstance(pull, Pull) else None
-            event = PullEvent(repository=repository, name=str(pull.number), fingerprint=fingerprint)
+            fingerprint, head = (pull.fingerprint, pull.head.sha) if isinstance(pull, Pull) else (None, None)
+            event = PullEvent(
+                repository=repository,
+                name=str(pull.number),
+                fingerprint=fingerprint,
+                head=head,
+                brings_commit=action in ("opened", "synchronize"),
+            )
             return event if action in _PULL_ACTIONS else None
         case "issue_comment", _Delivery(issue=_Issue() as issue, comment=Comment() as comment, action="deleted"):
             ours = comment.user and comment.user.type == "Bot" and (comment.body or "").startswith(MARKER)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import structlog
 
@@ -14,7 +15,9 @@ from shardbot.builds.choose import choose_build
 from shardbot.builds.settings import BuildChoice, BuildSettings
 from shardbot.errors import UsageError
 from shardbot.gate.commits import Commits
+from shardbot.gate.stacks import Lower, landing_branch, lower_pulls
 from shardbot.github.client import Client
+from shardbot.github.connection import NotFound
 from shardbot.github.records import Pull
 from shardbot.runner.watchdog import disk_bytes
 from shardbot.trees.changes import Change, blobs_to_read, read_change, touches_dtensor
@@ -34,6 +37,25 @@ _CONFIG = {
 _in_use = threading.Lock()
 
 
+class Landing(NamedTuple):
+    """What lands with a PR."""
+
+    lower: Lower = ()
+    trunk: str | None = None
+    """The commit of the default branch that a stack stands on."""
+    commits: tuple[str, ...] = ()
+    """Those of a stack, shortened, with the PR's own last."""
+
+
+class Pinned(NamedTuple):
+    """What a PR stands for."""
+
+    commits: Commits | None = None
+    """None if it has no merge base."""
+    touches_dtensor: bool = False
+    landing: Landing = Landing()
+
+
 @dataclass(frozen=True)
 class Mirror:
     folder: Path
@@ -41,22 +63,33 @@ class Mirror:
     limit_bytes: int = LIMIT_BYTES
     max_sources_bytes: int = MAX_SOURCES_BYTES
 
-    def pin(self, pull: Pull) -> tuple[Commits | None, bool]:
-        """The commits that a PR stands for, if it has a merge base, and whether it touches DTensor."""
+    def pin(self, pull: Pull) -> Pinned:
         compared = self.client.compare(pull.base.sha, pull.head.sha)
         if compared is None:
-            return None, False
-        default = self.client.about().default_branch
-        trunk = None if pull.base.ref == default else self.client.compare(default, compared.merge_base)
-        commits = Commits(base=compared.merge_base, head=pull.head.sha, trunk=(trunk or compared).merge_base)
+            return Pinned()
+        landing = self.stack(pull)
+        trunk = landing.trunk
+        if trunk is None and pull.base.ref != (default := self.client.about().default_branch):
+            trunk = (self.client.compare(default, compared.merge_base) or compared).merge_base
+        commits = Commits(base=compared.merge_base, head=pull.head.sha, trunk=trunk or compared.merge_base)
         if compared.paths is not None:
-            return commits, touches_dtensor(compared.paths)
+            return Pinned(commits, touches_dtensor(compared.paths), landing)
         try:
             with self._holding(commits) as git:
-                return commits, touches_dtensor(git.changed(commits.base, commits.head))
+                return Pinned(commits, touches_dtensor(git.changed(commits.base, commits.head)), landing)
         except OSError as error:  # Not knowing is never "no DTensor files".
             log.warning("cannot list the changed files", error=str(error))
-            return commits, True
+            return Pinned(commits, True, landing)
+
+    def stack(self, pull: Pull) -> Landing:
+        if (branch := landing_branch(pull.head.ref)) is None:
+            return Landing()
+        default = self.client.about().default_branch
+        with contextlib.suppress(NotFound):  # ghstack pushes the branch after it has opened the PRs.
+            found = self.client.compare(default, branch, all_commits=True)
+            if found and (lower := lower_pulls(pull.number, found.messages.values())) is not None:
+                return Landing(lower, found.merge_base, tuple(commit[:10] for commit in found.messages))
+        return Landing(() if pull.base.ref == default else None)
 
     def sources(self, commits: Commits, settings: BuildSettings, *, cache: Path) -> tuple[Change, BuildChoice]:
         """All that a review needs from GitHub: the change, and the build to lay it over."""

@@ -13,9 +13,6 @@ Number = Annotated[int, Field(gt=0, lt=1 << 63)]
 
 QUEUE_BRANCHES = "gh-readonly-queue/"
 _QUEUE_BRANCH = re.compile(rf"{QUEUE_BRANCHES}(?P<base>[^\s\0]+)/pr-(?P<number>\d+)-(?P<parent>[0-9a-f]{{40,64}})")
-_STACK_BRANCH = re.compile(r"gh/[^/]+/\d+/base")
-_STACK_ENTRY = re.compile(r"^\* (?:__->__ )?#(\d{1,9})\b", re.MULTILINE)
-_MAX_NEIGHBOURS = 100
 
 
 class User(BaseModel):
@@ -39,7 +36,6 @@ class Pull(BaseModel):
     state: Literal["open", "closed"]
     draft: bool = False
     user: User | None = None
-    body: str | None = None
     head: Branch
     base: Branch
     updated_at: datetime | None = None
@@ -49,30 +45,11 @@ class Pull(BaseModel):
         return self.user.login if self.user else None
 
     @property
-    def below(self) -> list[int]:
-        """The PRs that land with this one, nearest first."""
-        return self._neighbours()[1]
-
-    @property
-    def above(self) -> list[int]:
-        """Nearest first."""
-        return self._neighbours()[0]
-
-    def _neighbours(self) -> tuple[list[int], list[int]]:
-        """From the list that ghstack keeps in the body, which runs from the top down."""
-        entries = _STACK_ENTRY.findall(self.body or "") if _STACK_BRANCH.fullmatch(self.base.ref) else []
-        stack = list(dict.fromkeys(filter(None, map(int, entries))))
-        if self.number not in stack:
-            return [], []
-        place = stack.index(self.number)
-        return stack[:place][::-1][:_MAX_NEIGHBOURS], stack[place + 1 :][:_MAX_NEIGHBOURS]
-
-    @property
     def fingerprint(self) -> str:
         """Changes when the gate could decide differently, comments aside. Empty once it is closed."""
         if self.state == "closed":
             return ""
-        return digest(self.head.sha, self.base.ref, self.base.sha, self.draft, self.below)
+        return digest(self.head.sha, self.base.ref, self.base.sha, self.draft)
 
 
 class MergeGroup(Pull):
@@ -106,6 +83,7 @@ class CheckRun(BaseModel):
 
 
 class CheckText(BaseModel):
+    id: Number
     conclusion: str | None
     title: str
     summary: str
@@ -116,3 +94,5 @@ class Comparison(BaseModel):
     merge_base: Sha
     paths: list[str] | None
     """Old and new names alike. None where GitHub may have cut the list short."""
+    messages: dict[str, str]
+    """By commit, oldest first, if they were asked for."""

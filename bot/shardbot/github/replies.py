@@ -1,19 +1,21 @@
 """Answers to commands. They are a courtesy, so one that GitHub refuses does not hold up the check."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import structlog
 
 from shardbot.gate.commands import Help, Mistake, Request, Validate
-from shardbot.gate.decision import PullState
+from shardbot.gate.decision import Memory, PullState, answers
 from shardbot.gate.policy import Policy
 from shardbot.gate.requests import Reply, follow
 from shardbot.gate.waivers import Waiver
 from shardbot.github.client import Client
 from shardbot.github.connection import GitHubError, Unavailable
 from shardbot.github.records import Pull
+from shardbot.render.github.comment import render_reply
+from shardbot.render.github.display import comment_context
 
 log = structlog.get_logger()
 
@@ -39,6 +41,18 @@ def acknowledge(client: Client, request: Request, answer: Validate | Reply) -> N
     if request.comment_id and not isinstance(answer, Help | Waiver):
         with unless_refused():
             client.react(request.comment_id, "eyes" if isinstance(answer, Validate) else "confused")
+
+
+def answer_ended_reviews(
+    client: Client, number: int | None, state: PullState, policy: Policy, *, finish: Callable[[str], str] = str
+) -> Memory:
+    """Reply to each command whose review has ended. Returns the memory without them."""
+    ended = answers(state)
+    for request, result in ended.items():
+        if result.report:
+            context = comment_context(policy, state.memory.waivers, result.url)
+            reply(client, number, request, finish(render_reply(result.report, context)))
+    return replace(state.memory, awaited=tuple(request for request in state.memory.awaited if request not in ended))
 
 
 def reply(client: Client, number: int | None, request: Request, text: str) -> None:

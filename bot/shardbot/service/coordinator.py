@@ -10,10 +10,11 @@ from shardbot.gate.commands import Validate
 from shardbot.gate.results import Result
 from shardbot.github.client import Client
 from shardbot.github.connection import Connection
+from shardbot.github.events import PullEvent
 from shardbot.github.mirror import Mirror
 from shardbot.service import scheduling
 from shardbot.service.parts import end_part, report_so_far
-from shardbot.service.queues import Queues
+from shardbot.service.queues import Queues, Update
 from shardbot.service.records import Device, Order, Review, TrackedPull
 from shardbot.service.store import Store
 from shardbot.settings import Settings
@@ -52,6 +53,11 @@ class Coordinator:
         token = secrets.token_hex(16)
         self.store.add_review(Review(id=review_id, token=token, user=user, order=order, created_at=created_at))
         log.info("run started", run=review_id, head=pull.head, user=user, ops=command.ops)
+
+    def nudge(self, pull: TrackedPull) -> None:
+        """Ask for an update of a PR whose neighbour, in its stack or at its commit, has changed."""
+        event = PullEvent(repository=pull.repository, name=pull.name)
+        self.queues.update(Update(event=event, by_neighbour=True), key=f"after-{pull.turn}")
 
     def give_up(self, review: Review, part: int, because: str) -> None:
         log.warning("run given up", run=review.id, part=part, because=because)

@@ -16,4 +16,5 @@ def fetch(coordinator: Coordinator, review_id: str, part: int) -> None:
         coordinator.give_up(review, part, str(error))
         return
     coordinator.store.set_sources(review_id, change, build)
-    coordinator.queues.review(review, part, coordinator.device())
+    for index in range(review.parts or 1):  # It is split already if it began under another database.
+        coordinator.queues.review(review, index, coordinator.device())

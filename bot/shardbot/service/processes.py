@@ -19,7 +19,7 @@ from shardbot import machine
 from shardbot.errors import UsageError
 from shardbot.github.connection import AppConnection
 from shardbot.service.coordinator import Coordinator
-from shardbot.service.database import open_database
+from shardbot.service.database import carry_over, open_database
 from shardbot.service.fetch import fetch
 from shardbot.service.listener import Listener
 from shardbot.service.queues import Queues, start_jobs
@@ -40,6 +40,7 @@ def run_coordinator(settings: Settings, *, config: Path | None, with_worker: boo
     with contextlib.ExitStack() as stack:
         stack.enter_context(_state_folder(settings.state_dir))
         engine = open_database(settings.database(), upgrade=True)
+        carry_over(settings.sqlite_file, engine)
         coordinator = Coordinator(settings=settings, connection=connection, store=Store(engine), queues=Queues(engine))
         if not with_worker and engine.dialect.name == "sqlite":
             raise UsageError("--no-worker needs database_url to name a PostgreSQL database, which workers can reach")

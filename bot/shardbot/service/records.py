@@ -7,6 +7,8 @@ from shardbot.gate.commands import Request, Validate
 from shardbot.gate.commits import Commits
 from shardbot.gate.decision import Memory
 from shardbot.gate.policy import Status
+from shardbot.gate.stacks import Below, Lower
+from shardbot.github.records import CheckRun, Pull
 from shardbot.options import Options
 from shardbot_validator.protocol.report import Report
 
@@ -25,18 +27,22 @@ class TrackedPull:
     """None unless it is open."""
     commits: Commits | None = None
     touches_dtensor: bool = False
-    below: list[int] = field(default_factory=list)
+    lower: Lower = ()
+    landing: tuple[str, ...] = ()
+    """The commits that `lower` was read from."""
+    as_read: Pull | None = None
+    """What GitHub last said about it."""
     memory: Memory = field(default_factory=Memory)
     own: Status = "pending"
     status: Status = "pending"
-    """These two are those of the gate's last decision."""
-    neighbours: str = ""
-    """A digest of how the PRs below it, and the others at its commit, stood at that decision."""
-    open_check: str | None = None
-    """The commit on which a check may be open."""
-    check_shown: str = ""
+    below: Below = field(default_factory=Below)
+    """These three are those of the gate's last decision."""
+    turn: str = ""
+    """New as each update starts. The neighbours that ask for an update within one turn share it."""
+    left: tuple[str, ...] = ()
+    """Its earlier heads, until their checks have been seen to."""
     comment_shown: str = ""
-    """Digests of what was last published."""
+    """A digest of what was last published."""
     may_have_comment: bool = False
     comment_id: int | None = None
     settled: bool = True
@@ -49,6 +55,18 @@ class TrackedPull:
     @property
     def number(self) -> int | None:
         return int(self.name) if self.name.isdecimal() else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommitCheck:
+    """What we last wrote on a commit. All the open PRs at it share that."""
+
+    runs: list[CheckRun] | None
+    """None if only GitHub can tell."""
+    by: str = ""
+    """The PR whose result it shows."""
+    shown: str = ""
+    """A digest."""
 
 
 def pull_key(repository: str, name: str | int) -> str:
@@ -89,5 +107,3 @@ class Review:
 class OpenRequest:
     request: Request
     over_limit: bool = False
-    review_id: str | None = None
-    """The review whose report will answer it."""

@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,7 +15,7 @@ from shardbot.gate.commands import Request
 from shardbot.gate.commits import Commits
 from shardbot.github.records import CheckRun
 from shardbot.reports.as_json import dump_report, load_report
-from shardbot.service.records import Device, OpenRequest, Order, Review, TrackedPull, pull_key
+from shardbot.service.records import CommitCheck, Device, OpenRequest, Order, Review, TrackedPull, pull_key
 from shardbot.service.tables import checks, facts, parts, progress, pulls, requests, reviews, workers
 from shardbot.trees.changes import Change
 from shardbot_validator.protocol.report import Report
@@ -30,6 +30,7 @@ _REQUEST = TypeAdapter(Request)
 _CHECK_RUNS = TypeAdapter(list[CheckRun])
 _ORDER = TypeAdapter(Order)
 _NOW = sa.cast(sa.extract("epoch", sa.func.now()), sa.Double)  # The one clock that all machines share.
+_SAVE_PULL = pulls.update().where(pulls.c.key == sa.bindparam("wanted"))
 _REVIEW = sa.select(*(column for column in reviews.c if column is not reviews.c.change)).order_by(reviews.c.created_at)
 
 
@@ -78,28 +79,40 @@ class Store:
         """The other open PRs at that commit. They all share its one check."""
         return [twin for twin in self.pulls_at(pull.repository, head) if twin.name != pull.name] if head else []
 
+    def pulls_numbered(self, repository: str, numbers: Collection[int]) -> dict[int, TrackedPull]:
+        found = self._pulls(pulls.c.key.in_([pull_key(repository, number) for number in numbers])) if numbers else []
+        return {int(pull.name): pull for pull in found}
+
     def pulls_above(self, lower: TrackedPull) -> list[TrackedPull]:
         stacked = self._pulls(pulls.c.stacked)
-        return [s for s in stacked if s.repository == lower.repository and lower.number in s.below]
+        return [it for it in stacked if it.repository == lower.repository and lower.number in (it.lower or ())]
 
     def unsettled_pulls(self) -> list[TrackedPull]:
-        return self._pulls(~pulls.c.settled)
+        """Without those that GitHub has not shown us for a month, as when it has removed one."""
+        return self._pulls(~pulls.c.settled, pulls.c.looked_at > time.time() - KEEP_SECONDS)
 
-    def save_pull(self, pull: TrackedPull) -> None:
-        columns = {"head": pull.head, "stacked": bool(pull.below), "settled": pull.settled}
-        content = {"looked_at": time.time(), "json": _PULL.dump_json(pull)}
-        self._insert(pulls, overwrite=True, key=pull.key, **columns, **content)
+    def save_pull(self, pull: TrackedPull, *, looked: bool = True) -> None:
+        values = {
+            "head": pull.head,
+            "stacked": bool(pull.lower),
+            "settled": pull.settled,
+            "json": _PULL.dump_json(pull),
+        }
+        values |= {"looked_at": time.time()} if looked else {}
+        with self.engine.begin() as connection:  # Only its own updates write a PR, and they run one at a time.
+            if not connection.execute(_SAVE_PULL, values | {"wanted": pull.key}).rowcount:
+                connection.execute(pulls.insert(), values | {"key": pull.key})
 
-    def check_runs(self, commit: str) -> list[CheckRun] | None:
-        """Ours on a commit, or None if only GitHub can tell."""
-        rows = self._read(sa.select(checks.c.runs).where(checks.c.commit == commit))
-        if not rows:
-            return []
-        return _CHECK_RUNS.validate_json(rows[0].runs) if rows[0].runs else None
+    def commit_check(self, commit: str) -> CommitCheck:
+        for row in self._read(sa.select(checks).where(checks.c.commit == commit)):
+            runs = _CHECK_RUNS.validate_json(row.runs) if row.runs else None
+            return CommitCheck(runs=runs, by=row.writer or "", shown=row.shown or "")
+        return CommitCheck(runs=[])
 
-    def set_check_runs(self, commit: str, runs: list[CheckRun] | None) -> None:
-        packed = None if runs is None else _CHECK_RUNS.dump_json(runs)
-        self._insert(checks, overwrite=True, commit=commit, runs=packed, written_at=time.time())
+    def set_commit_check(self, commit: str, check: CommitCheck) -> None:
+        runs = None if check.runs is None else _CHECK_RUNS.dump_json(check.runs)
+        content = {"runs": runs, "writer": check.by, "shown": check.shown}
+        self._insert(checks, overwrite=True, commit=commit, written_at=time.time(), **content)
 
     def add_request(self, pull: TrackedPull, request: Request, *, per_hour: int) -> None:
         """The first request over the user's limit is kept, to say so. Later ones are dropped."""
@@ -113,12 +126,9 @@ class Store:
     def open_requests(self, pull: TrackedPull) -> list[OpenRequest]:
         unanswered = sa.select(requests).where(requests.c.subject == pull.key, ~requests.c.answered)
         return [
-            OpenRequest(request=_REQUEST.validate_json(row.json), over_limit=row.over_limit, review_id=row.run_id)
+            OpenRequest(request=_REQUEST.validate_json(row.json), over_limit=row.over_limit)
             for row in self._read(unanswered.order_by(requests.c.created_at))
         ]
-
-    def await_review(self, request: Request, review_id: str) -> None:
-        self._write(requests.update().where(requests.c.id == request.id).values(run_id=review_id))
 
     def close_request(self, request: Request) -> None:
         self._write(requests.update().where(requests.c.id == request.id).values(answered=True))
@@ -147,7 +157,7 @@ class Store:
     def reviews_at(self, key: str, commits: Commits) -> list[Review]:
         """Oldest first, without those that were stopped."""
         found = self._reviews(reviews.c.subject == key, reviews.c.head == commits.head, reviews.c.state != "stopped")
-        return [review for review in found if review.order.commits.base == commits.base]
+        return [review for review in found if commits.compare_alike(review.order.commits)]
 
     def active_reviews(self, key: str | None = None) -> list[Review]:
         return self._reviews(reviews.c.state == "active", *([reviews.c.subject == key] if key else []))

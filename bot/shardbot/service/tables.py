@@ -30,7 +30,6 @@ requests = sa.Table(
     sa.Column("user", sa.Text, nullable=False, index=True),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("over_limit", sa.Boolean, nullable=False),
-    sa.Column("run_id", sa.Text),
     sa.Column("answered", sa.Boolean, nullable=False, default=False),
     sa.Column("json", sa.LargeBinary, nullable=False),
 )
@@ -71,6 +70,8 @@ checks = sa.Table(
     metadata,
     sa.Column("commit", sa.Text, primary_key=True),
     sa.Column("runs", sa.LargeBinary),  # Null where we have written, and do not know the outcome.
+    sa.Column("writer", sa.Text),
+    sa.Column("shown", sa.Text),
     sa.Column("written_at", sa.Double, nullable=False),
 )
 workers = sa.Table(

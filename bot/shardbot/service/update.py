@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import structlog
 
-from shardbot.digests import digest
 from shardbot.gate import decision as gate
-from shardbot.gate.decision import Decision, Memory, PullState
-from shardbot.gate.policy import Status
-from shardbot.gate.stacks import Below
+from shardbot.gate.decision import Memory, PullState
+from shardbot.github import replies
 from shardbot.github.connection import GitHubError
 from shardbot.github.events import PullEvent
+from shardbot.github.mirror import Pinned
 from shardbot.github.records import MergeGroup, Pull
 from shardbot.service import metrics, scheduling
 from shardbot.service.answers import Answers
@@ -20,6 +19,7 @@ from shardbot.service.parts import whole_report
 from shardbot.service.publish import Publisher
 from shardbot.service.queues import Update
 from shardbot.service.records import Review, TrackedPull
+from shardbot.service.stack import Stack
 
 log = structlog.get_logger()
 
@@ -33,14 +33,13 @@ def update(coordinator: Coordinator, asked: Update) -> None:
     for request in event.requests:
         store.add_request(tracked, request, per_hour=settings.commands_per_hour)
     job = _Updating(coordinator, tracked)
-    if (known or event.requests) and job.knows_all_of(asked):  # So a flood costs no requests to GitHub.
+    if (known or event.requests) and job.knows_all_of(event):  # So a flood costs no requests to GitHub.
         return
     if event.report_deleted:
         tracked.comment_shown, tracked.comment_id = "", None
     with structlog.contextvars.bound_contextvars(subject=tracked.key):
         try:
-            # Of a PR that is new to us, no update can have seen anything newer than the sweep's list.
-            job.run(listed=None if known else asked.listed)
+            job.run(asked, is_new=known is None)
         except GitHubError as error:
             metrics.UPDATES_FAILED.inc()
             log.warning("update failed, and the timer will repeat it", error=str(error))
@@ -53,53 +52,66 @@ class _Updating:
         self.policy = coordinator.settings.policy()
         self.client = coordinator.client(tracked.repository)
         self.tracked = tracked
+        self.stack = Stack(coordinator, tracked)
 
-    def knows_all_of(self, asked: Update) -> bool:
-        tracked, event = self.tracked, asked.event
-        if not tracked.settled or any(it.review_id is None for it in self.store.open_requests(tracked)):
+    def knows_all_of(self, event: PullEvent) -> bool:
+        if not self.tracked.settled or self.store.open_requests(self.tracked):
             return False
-        if asked.by_neighbour:
-            below = Below() if tracked.own == "pending" else self._below()
-            return tracked.head is None or tracked.neighbours == digest(below, self._twin_statuses())
-        return bool(event.requests) or event.fingerprint == tracked.fingerprint
+        return bool(event.requests) or event.fingerprint == self.tracked.fingerprint
 
-    def run(self, *, listed: Pull | None) -> None:
+    def run(self, asked: Update, *, is_new: bool) -> None:
         tracked, store = self.tracked, self.store
-        old_head, before = tracked.head, (tracked.fingerprint, tracked.own, tracked.status)
+        before = (tracked.fingerprint, tracked.own, tracked.landing)
         if resumed := not tracked.settled:  # The last update may have published anything, or nothing.
-            tracked.check_shown, tracked.comment_shown, tracked.comment_id = "", "", None
-        tracked.settled = False
-        store.save_pull(tracked)
+            tracked.comment_shown, tracked.comment_id = "", None
+        tracked.settled, tracked.turn = False, uuid.uuid4().hex
+        store.save_pull(tracked, looked=not resumed)
 
-        pull = listed or self.client.pull_or_merge_group(tracked.name)
-        self._pin(pull)
+        # Of a PR that is new to us, no update can have seen anything newer than the sweep's list.
+        pull = asked.listed if is_new else self._as_last_read() if asked.by_neighbour and not resumed else None
+        pull = pull or self.client.pull_or_merge_group(tracked.name)
+        requests = store.open_requests(tracked)
+        self._pin(pull, again=bool(requests) or self.stack.is_in_doubt())
         self._end_reviews()
-        answers = Answers(self.coordinator, self.client, tracked, pull)
-        state = answers.follow_new_requests(self._state(pull))
-        decision = self._decide(pull, state) if pull and tracked.head else None
+        state = self._state(pull)
+        for waiting in requests:
+            state = Answers(self.coordinator, self.client, tracked, pull).follow(waiting, state)
+        state = self._start_due_reviews(pull, state) if pull else state
+        decision = gate.decide(state, self.policy) if tracked.head else None
         tracked.own, tracked.status = (decision.own, decision.status) if decision else ("clear", "clear")
+        tracked.below = state.below
         store.save_pull(tracked)
         for review in store.active_reviews(tracked.key):
             self.coordinator.queues.fetch(review)
-        if resumed or before != (tracked.fingerprint, tracked.own, tracked.status):
-            self._tell_neighbours(old_head)
-        twins = Publisher(store, self.client, self.policy, tracked).publish(decision)
-        answers.answer_ended_reviews()
+        if resumed or before != (tracked.fingerprint, tracked.own, tracked.landing):
+            self.stack.tell_those_above()
+        is_published = Publisher(store, self.client, self.policy, tracked, self.coordinator.nudge).publish(decision)
+        if tracked.number:
+            tracked.memory = replies.answer_ended_reviews(self.client, tracked.number, state, self.policy)
 
-        tracked.settled, tracked.neighbours = True, digest(decision.below if decision else None, twins)
+        tracked.settled = is_published and tracked.lower is not None
         store.save_pull(tracked)
 
-    def _pin(self, pull: Pull | None) -> None:
-        """Settle which commits the PR stands for."""
+    def _as_last_read(self) -> Pull | None:
+        """A neighbour's news needs no request, unless it reopens the check: then the whole stack may have moved."""
+        reopens = self.tracked.status != "pending" and self.stack.below().pending
+        return None if reopens or self.tracked.number is None else self.tracked.as_read
+
+    def _pin(self, pull: Pull | None, *, again: bool) -> None:
+        """Settle which commits the PR stands for, and which PRs lie below it."""
         tracked, fingerprint = self.tracked, pull.fingerprint if pull else ""
-        if fingerprint == tracked.fingerprint:
+        tracked.as_read = pull
+        if fingerprint == tracked.fingerprint and not again:
             return
-        if pull is None or pull.state == "closed":
-            tracked.head, tracked.commits, tracked.below = None, None, []
-        else:
-            tracked.commits, tracked.touches_dtensor = self.coordinator.mirror(tracked.repository).pin(pull)
-            tracked.head, tracked.below = pull.head.sha, pull.below
-        tracked.fingerprint, tracked.own, tracked.status = fingerprint, "pending", "pending"
+        is_open = pull is not None and pull.state == "open"
+        pinned = self.coordinator.mirror(tracked.repository).pin(pull) if pull and is_open else Pinned()
+        if tracked.head:
+            tracked.left = tuple(dict.fromkeys([*tracked.left, tracked.head]))
+        tracked.head = pull.head.sha if pull and is_open else None
+        tracked.commits, tracked.touches_dtensor = pinned.commits, pinned.touches_dtensor
+        tracked.lower, tracked.landing = pinned.landing.lower, pinned.landing.commits
+        if fingerprint != tracked.fingerprint:
+            tracked.fingerprint, tracked.own, tracked.status = fingerprint, "pending", "pending"
         self.store.save_pull(tracked)  # From here on, the PRs below will tell this one when they change.
 
     def _end_reviews(self) -> None:
@@ -133,8 +145,8 @@ class _Updating:
             draft=bool(pull and pull.draft),
             memory=self._memory_of(pull.number) if isinstance(pull, MergeGroup) else tracked.memory,
             results=[self.coordinator.result(review) for review in reviews],
-            below=self._below(),
-            overdue=any(map(self.coordinator.is_overdue, reviews)),
+            below=self.stack.below(),
+            overdue=tracked.lower is None or any(map(self.coordinator.is_overdue, reviews)),
         )
         if not isinstance(pull, MergeGroup):
             tracked.memory = gate.remember(state, now=self.client.connection.answered_at)
@@ -145,33 +157,10 @@ class _Updating:
 
     def _memory_of(self, number: int) -> Memory:
         owner = self.store.pull(self.tracked.repository, number)
-        return owner.memory if owner else Memory()
+        return owner.memory.for_merge_queue() if owner else Memory()
 
-    def _decide(self, pull: Pull, state: PullState) -> Decision:
-        """Start the reviews that are due, and say how the PR stands with those under way."""
+    def _start_due_reviews(self, pull: Pull, state: PullState) -> PullState:
         for command in gate.reviews_due(state, self.policy):
             self.coordinator.start_review(uuid.uuid4().hex, self.tracked, command, user=pull.author or "merge-queue")
             state = gate.with_started(state, command)
-        return gate.decide(state, self.policy)
-
-    def _below(self) -> Below:
-        below, repository = Below(), self.tracked.repository
-        for number in reversed(self.tracked.below):
-            lower = self.store.pull(repository, number)
-            below = below.plus(number, lower.own if lower else "pending")
-            if lower is None:
-                self._nudge(str(number))
-        return below
-
-    def _twin_statuses(self) -> list[Status]:
-        return sorted(twin.status for twin in self.store.twins(self.tracked, self.tracked.head))
-
-    def _tell_neighbours(self, old_head: str | None) -> None:
-        tracked, store = self.tracked, self.store
-        others = [*store.pulls_above(tracked), *store.twins(tracked, old_head), *store.twins(tracked, tracked.head)]
-        for name in {other.name for other in others}:
-            self._nudge(name)
-
-    def _nudge(self, name: str) -> None:
-        event = PullEvent(repository=self.tracked.repository, name=name)
-        self.coordinator.queues.update(Update(event=event, by_neighbour=True))
+        return state

@@ -1,33 +1,62 @@
-"""Rewrites a database of format 1 as format 2, within the transaction that opens it.
-
-In format 1 a waiver named an ID, and nothing remembered which commands had found a block. Both are recovered from
-the stored reports.
-"""
+"""Rewrites a database of an older format as the next, within the transaction that opens it."""
 
 import json
+import time
 import zlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
 from shardbot.gate.commands import Waive, parse_command
+from shardbot.gate.waivers import with_finding
+from shardbot.service.records import TrackedPull, pull_key
 from shardbot.service.tables import checks, pulls, requests, reviews
 
+_PULL = TypeAdapter(TrackedPull)
 _COMMAND_FIELDS = ("ops", "dtype", "world_size", "max_samples")
 
 
-def upgrade_from_1(connection: sa.Connection) -> None:
+def _from_2(connection: sa.Connection) -> None:
+    """In format 2 a stack came from a description, a waiver had no ID, and each PR had its own note of its check."""
+    columns = {column["name"] for column in sa.inspect(connection).get_columns(checks.name)}
+    for name in {"writer", "shown"} - columns:
+        connection.execute(sa.text(f"ALTER TABLE {checks.name} ADD COLUMN {name} TEXT"))
+    stored = {row.key: json.loads(row.json) for row in connection.execute(sa.select(pulls.c.key, pulls.c.json))}
+    heads = Counter(old["head"] for old in stored.values())
+    in_doubt = set(connection.scalars(sa.select(requests.c.subject).where(~requests.c.answered)))
+    for key, old in stored.items():
+        lower, left = old.pop("below")[::-1], [old["open_check"]] if old["open_check"] else []
+        pull = _PULL.validate_python(old | {"lower": lower, "left": left})
+        waivers = tuple(with_finding(waiver, pull.memory.shown) for waiver in pull.memory.waivers)
+        pull.memory = replace(pull.memory, waivers=waivers)
+        connection.execute(pulls.update().where(pulls.c.key == key).values(json=_PULL.dump_json(pull)))
+        # Its check may rest on a stack that was misread, on one 404, or on a twin.
+        if pull.head and (lower or not pull.commits or pull.commits.trunk != pull.commits.base or heads[pull.head] > 1):
+            in_doubt |= {key, *(pull_key(pull.repository, number) for number in lower)}
+    unsettle(connection, in_doubt)
+
+
+def unsettle(connection: sa.Connection, keys: Collection[str]) -> None:
+    """The next sweep updates these PRs."""
+    for row in connection.execute(sa.select(pulls.c.key, pulls.c.json).where(pulls.c.key.in_(keys))).all():
+        content = _PULL.dump_json(replace(_PULL.validate_json(row.json), settled=False))
+        values = {"json": content, "settled": False, "looked_at": time.time()}
+        connection.execute(pulls.update().where(pulls.c.key == row.key).values(values))
+
+
+def _from_1(connection: sa.Connection) -> None:
+    """In format 1 a waiver named only an ID, and nothing said which commands had found a block. The reports tell."""
     for row in connection.execute(sa.select(reviews.c.id, reviews.c.order)).all():
         order = json.loads(row.order)
         order["pull"] = order.pop("subject")
         connection.execute(reviews.update().where(reviews.c.id == row.id).values(order=json.dumps(order).encode()))
     commits = set()
-    stored = [(row, json.loads(row.json)) for row in connection.execute(sa.select(pulls.c.key, pulls.c.json))]
-    stacked = {
-        f"{old['repository']}#{name}" for _, old in stored if old["below"] for name in (old["name"], *old["below"])
-    }
-    for row, old in stored:
+    for row in connection.execute(sa.select(pulls.c.key, pulls.c.json)).all():
+        old = json.loads(row.json)
         columns = reviews.c.head, reviews.c.created_at, reviews.c.order, reviews.c.report
         theirs = sa.select(*columns).where(reviews.c.subject == row.key).order_by(reviews.c.created_at)
         done = connection.execute(theirs).all()
@@ -37,11 +66,8 @@ def upgrade_from_1(connection: sa.Connection) -> None:
             "own": old["standing"],
             "status": old["standing"],
             "may_have_comment": True,
-            # Format 1 called an undecided PR clear. An update of each PR in a stack sets that right.
-            "settled": old["settled"] and row.key not in stacked,
         }
-        values = {"json": json.dumps(new).encode(), "settled": new["settled"]}
-        connection.execute(pulls.update().where(pulls.c.key == row.key).values(values))
+        connection.execute(pulls.update().where(pulls.c.key == row.key).values(json=json.dumps(new).encode()))
         commits |= {f"{old['repository']}@{head}" for head in (old["head"], *(it.head for it in done)) if head}
     for commit in commits:  # These have check runs, whose IDs we do not know.
         connection.execute(checks.insert().values(commit=commit, written_at=sa.extract("epoch", sa.func.now())))
@@ -59,7 +85,7 @@ def _memory(old: dict[str, Any], done: Sequence[Any], asked: Sequence[Any]) -> d
         # The maintainer saw the last commit that had the ID before they wrote. Failing that, take the first we have.
         before = [(review, findings) for review, findings in with_id if review.created_at < given_at] or with_id[:1]
         seen = [it for review, findings in before if review.head == before[-1][0].head for it in findings]
-        waivers.append(waiver | {"covers": sorted({(it["op"], it["rule"]) for it in seen})})
+        waivers.append(waiver | {"finding": name.lower(), "covers": sorted({(it["op"], it["rule"]) for it in seen})})
     return {
         "approved": old["approved"],
         "waivers": waivers,
@@ -77,3 +103,7 @@ def _given_at(name: str, asked: Sequence[Any]) -> float:
     """The first time, since a later command may have been refused."""
     commands = ((parse_command(json.loads(row.json)["line"]), row.created_at) for row in asked)
     return min((at for it, at in commands if isinstance(it, Waive) and it.finding == name.lower()), default=0)
+
+
+UPGRADES = {"1": _from_1, "2": _from_2}
+"""By the format that each starts from."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from shardbot.gate.decision import Decision
 from shardbot.gate.policy import Conclusion, Policy
+from shardbot.gate.stacks import Lower
 from shardbot.gate.waivers import Waiver
 from shardbot.render.github import messages
 from shardbot.render.github.comment import MARKER, headline, render_comment
@@ -58,9 +59,11 @@ def comment_context(policy: Policy, waivers: tuple[Waiver, ...], url: str | None
     )
 
 
-def display(decision: Decision, policy: Policy, *, head: str, stacked: bool = False) -> Display:
-    below, basis = decision.below, decision.basis
+def display(decision: Decision, policy: Policy, *, head: str, lower: Lower = ()) -> Display:
+    below, basis, stacked = decision.below, decision.basis, bool(lower)
     unvalidated = below.undecided if below.status == "undecided" else ()
+    if below.pending and lower and decision.own == "clear":  # The comment waits for the stack as the check does.
+        basis = "validating"
     annotations: tuple[Annotation, ...] = ()
     if isinstance(basis, Report):
         context = comment_context(policy, decision.waivers, decision.url)
@@ -76,7 +79,10 @@ def display(decision: Decision, policy: Policy, *, head: str, stacked: bool = Fa
             message = messages.unvalidated_below(unvalidated)
         comment, announce = f"{MARKER}\n{message.markdown}", bool(below.blocked) or basis == "needs maintainer"
         title, summary = message.title, message.text
-    if decision.status == "pending":  # One text for its own wait and the stack's, so the check is written once.
+    if lower is None and decision.own != "blocked":
+        _, title, summary = messages.unread_stack(name=policy.name)
+    elif decision.status == "pending":
+        # One text for its own wait and the stack's, so the check is written once.
         _, title, summary = messages.notice("validating", head=head, stacked=stacked, name=policy.name)
     check = Check(
         conclusion=decision.conclusion,

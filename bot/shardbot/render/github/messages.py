@@ -8,7 +8,7 @@ from shardbot.gate.decision import Notice
 from shardbot.gate.requests import OverLimit, Refusal, Reply, UnknownId
 from shardbot.gate.waivers import Waiver
 from shardbot.render.wording.summary import short_name
-from shardbot.render.wording.text import code, inline, plural
+from shardbot.render.wording.text import code, inline
 
 
 class Message(NamedTuple):
@@ -26,9 +26,10 @@ def notice(kind: Notice, *, head: str, stacked: bool, name: str) -> Message:
     match kind:
         case "validating":
             stack = " and the PRs below it, which land with it" if stacked else ""
-            return Message("⏳", f"Validating {head[:7]}{stack}", "The result will appear here.")
+            text = f"The result will appear here. Should a run have been lost, {command} on its PR starts it again."
+            return Message("⏳", f"Validating {head[:7]}{stack}", text)
         case "unrelated":
-            text = f"This PR touches neither DTensor nor its xfail lists, so nothing was run. To run anyway: {command}."
+            text = f"This PR changes nothing that DTensor uses, and none of its xfail lists. To run anyway: {command}."
             return Message("✅", "No DTensor changes", text)
         case "needs maintainer":
             text = f"Validating runs this PR's code. Anyone with write permission can allow that with {command}; "
@@ -49,6 +50,14 @@ def notice(kind: Notice, *, head: str, stacked: bool, name: str) -> Message:
 def held(numbers: Sequence[int], *, advisory: bool) -> Message:
     title = f"{'Would block' if advisory else 'Blocked'}: held by {_pulls(numbers)}, lower in this stack"
     return Message("❌", title, "This PR lands together with those below it, so it is held while one is blocked.")
+
+
+def unread_stack(*, name: str) -> Message:
+    text = (
+        "This PR's `orig` branch is missing or names another PR, so the PRs that land with it are not known. "
+        f"Run `ghstack` again, or comment `@{name} validate`."
+    )
+    return Message("⏳", "Waiting for the commits of this stack", text)
 
 
 def unvalidated_below(numbers: Sequence[int]) -> Message:
@@ -97,7 +106,7 @@ def _waived(waiver: Waiver) -> str:
     named = ", ".join(code(op, 80) for op in ops[:8]) + (f" and {len(ops) - 8:,} more" if ops[8:] else "")
     return (
         f"That finding is waived by {code(waiver.by)}: {inline(waiver.reason, 1000)}\n\n"
-        f"The waiver covers {plural(len(waiver.covers), 'rule')} of {named}, and no others, until they are fixed."
+        f"The waiver covers that fault in {named} until it is fixed, and no other fault or op."
     )
 
 
@@ -108,13 +117,9 @@ def help_text(name: str) -> str:
 | `@{name} validate` | Runs the ops that this PR affects again, as does the check's Re-run button. |
 | `@{name} validate squeeze, aten.sum.*` | Compares these ops with the base. \
 Options: `--dtype`, `--world-size`, `--max-samples`. |
-| `@{name} waive ID reason` | Stops the rules that are shown under that ID from blocking. |
+| `@{name} waive ID reason` | Stops that fault from blocking, in the ops that are shown with it. |
 | `@{name} help` | Shows this table. |
 
 A command starts its own line. Running needs write permission, or being the author of a PR that is allowed to run. \
 Waiving needs write permission.
 """
-
-
-def run_stopped() -> str:
-    return "That run was stopped, because the PR was closed or its commits changed. Ask again if you still need it."
