@@ -92,7 +92,7 @@ class Store:
         return self._pulls(~pulls.c.settled, pulls.c.looked_at > time.time() - KEEP_SECONDS)
 
     def save_pull(self, pull: TrackedPull, *, looked: bool = True) -> None:
-        values = {
+        values: dict[str, object] = {
             "head": pull.head,
             "stacked": bool(pull.lower),
             "settled": pull.settled,

@@ -302,7 +302,9 @@ class Story:
             wanted = CONCLUSIONS[status], "refuse" if status == "blocked" else "merge"
             numbers = [pull.number for pull in self.pulls.values() if self._head(pull) == head]
             assert end == wanted, f"{numbers} should be {status}, and is {end}: {check['output']['title']}"
-            self.ends.append((numbers, check["output"]["title"]))
+            # An unrelated PR shows a report only if a command came after its last push, which is a matter of timing.
+            is_unrelated = status == "clear" and not all(self.pulls[number].concerns_us for number in numbers)
+            self.ends.append((numbers, status if is_unrelated else check["output"]["title"]))
 
 
 def play(seed, *, deeds=12):
