@@ -34,6 +34,11 @@ def test_real_ranks_decide_what_a_fault_is_and_their_silence_decides_nothing(at_
     assert confirmation(at_head, at_base) == found
 
 
+def test_a_base_on_which_the_harness_fails_makes_a_fault_new_only_by_being_right():
+    answers = [confirmation("mismatch", at_base, base_ran_the_case=False) for at_base in ("raises", "right")]
+    assert answers == ["unanswered", "new"]
+
+
 def test_only_a_new_fault_that_needs_no_edge_values_and_has_no_excuse_blocks():
     plain = NO_WITNESS
     assert [blocks(plain, found) for found in ("new", "existing", "unconfirmed", "unanswered")] == [

@@ -1,5 +1,6 @@
 """Turns flagged cases into findings. Each claim about a tree is tried on that tree's real ranks."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -54,6 +55,12 @@ def _worth_shrinking(suspects: Iterable[Suspect]) -> list[Suspect]:
     return firsts
 
 
+def _base_ran(suspect: Suspect, own: SubjectResults) -> bool:
+    """An older build that lacks the op has refused it."""
+    at_base = own.base.results.get(suspect.result.id)
+    return at_base.status != "no result" if at_base else not own.why_incomplete
+
+
 def _gravest(tried: Tried[Confirmation]) -> tuple[Witness | None, Confirmation]:
     if not tried.answers:
         return None, "unanswered" if tried.failure else "unconfirmed"
@@ -104,11 +111,14 @@ class NewFaults:
                 tried.add(best.id)
                 yield Suspect(best, own.wrong[best.id])
 
-    def _try_on_both(self, witnesses: list[Witness]) -> list[Confirmation]:
+    def _try_on_both(self, witnesses: list[Witness], *, base_ran_the_case: bool) -> list[Confirmation]:
         at_head = ask_real_ranks(self.head, witnesses, self.host)
         shown = [witness for witness, answer in zip(witnesses, at_head, strict=True) if answer == "mismatch"]
         at_base = iter(ask_real_ranks(self.base, shown, self.host))
-        return [confirmation(answer, next(at_base) if answer == "mismatch" else None) for answer in at_head]
+        return [
+            confirmation(answer, next(at_base) if answer == "mismatch" else None, base_ran_the_case=base_ran_the_case)
+            for answer in at_head
+        ]
 
     def _keep(self, suspect: Suspect, tried: Tried[Confirmation], own: SubjectResults) -> None:
         name, rule, origin = suspect.subject, suspect.result.rule, self.origin_of(suspect.subject, suspect.result)
@@ -134,9 +144,12 @@ class NewFaults:
     def _look_into(self, suspects: list[Suspect], results: Mapping[str, SubjectResults]) -> None:
         best = _worth_shrinking(suspects)[:_SHRUNK_PER_ROUND]
         goal: Confirmation = "new"
-        tried = shrink_and_try(self.head, suspects, self.host, shrinking=best, ask=self._try_on_both, until=goal)
-        for suspect, own in tried.items():
-            self._keep(suspect, own, results[suspect.subject])
+        for base_ran in (True, False):
+            some = [own for own in suspects if _base_ran(own, results[own.subject]) == base_ran]
+            ask = functools.partial(self._try_on_both, base_ran_the_case=base_ran)
+            tried = shrink_and_try(self.head, some, self.host, shrinking=best, ask=ask, until=goal) if some else {}
+            for suspect, own in tried.items():
+                self._keep(suspect, own, results[suspect.subject])
 
     def investigate(self, results: Mapping[str, SubjectResults], *, fail_fast: bool) -> None:
         for on_one_dim in (True, False):

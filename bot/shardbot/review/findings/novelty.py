@@ -23,11 +23,15 @@ def only_exposes_a_stale_key(witness: Witness, case_id: str, at_base: Mapping[st
     return is_known and not was_right
 
 
-def confirmation(at_head: Answer, at_base: Answer | None) -> Confirmation:
+def confirmation(at_head: Answer, at_base: Answer | None, *, base_ran_the_case: bool = True) -> Confirmation:
     """From what real ranks say to one and the same repro. The base is asked only about a mismatch."""
     if at_head == "right":
         return "unconfirmed"
     if at_head != "mismatch" or at_base in ("none", None):
+        return "unanswered"
+    if (
+        at_base == "raises" and not base_ran_the_case
+    ):  # It is our harness that raises there, and not DTensor that refuses.
         return "unanswered"
     return "existing" if at_base == "mismatch" else "new"
 
