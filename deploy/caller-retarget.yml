@@ -18,4 +18,4 @@ jobs:
       contents: read
       pull-requests: write
       statuses: write
-    uses: ./.github/workflows/shardbot.yml
+    uses: ./.github/workflows/shardbot.yml # zizmor: ignore[self-repository]
