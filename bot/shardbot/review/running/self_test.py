@@ -8,7 +8,7 @@ from shardbot.options import Options
 from shardbot.review.running.trees import Trees, one_tree
 from shardbot.runner.host import Host
 from shardbot.runner.server import ServerEnded, TaskFailed
-from shardbot.runner.validator import NEEDS_UPDATING, Validator
+from shardbot.runner.validator import NEEDS_UPDATING, NeedsUpdating, Validator
 from shardbot_validator.protocol.checked_code import DTENSOR
 from shardbot_validator.protocol.results import Cases
 from shardbot_validator.protocol.scope import Device, Scope
@@ -49,7 +49,7 @@ def _problem(validator: Validator, device: Device) -> str | None:
     try:
         validator.run(ProveBasics())
         cases = validator.run(PlanSelfTest())
-        return _problem_with_files(validator) or _problem_with_cases(validator, replace(cases, device=device))
+        return _problem_with_cases(validator, replace(cases, device=device))
     except ServerEnded:
         raise
     except TaskFailed as failure:
@@ -59,6 +59,8 @@ def _problem(validator: Validator, device: Device) -> str | None:
 def _problem_on(validator: Validator, device: Device) -> str | None:
     """Where only the speed-ups do not fit, it turns them off."""
     validator.start(device).result()
+    if problem := _problem_with_files(validator):  # Then not even a confirmed fault could be called new.
+        raise NeedsUpdating(f"{NEEDS_UPDATING}: the self-test fails on {validator.name}: {problem}")
     if _problem(validator, device) is None:
         return None
     validator.speed_ups = False
@@ -76,7 +78,7 @@ def _moved_table(trees: Trees) -> str | None:
 
 
 def self_test(trees: Trees) -> str | None:
-    """Why the trees' answers cannot be trusted, or None."""
+    """Why the trees' answers cannot be trusted, or None. Raises NeedsUpdating for one that loaded the wrong files."""
 
     def problem(validator: Validator) -> str | None:
         return _problem_on(validator, "cpu") or (trees.head.gpu and _problem_on(validator, "cuda"))
