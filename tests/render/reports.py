@@ -7,7 +7,6 @@ from shardbot.render.wording.context import CommentContext
 from shardbot.reports.verdict import decide
 from shardbot_validator.protocol.report import Effort, Report, Run
 from shardbot_validator.protocol.report.findings import (
-    Cell,
     Collective,
     Counterexample,
     Counts,
@@ -17,6 +16,7 @@ from shardbot_validator.protocol.report.findings import (
     RuleChange,
     SourceLine,
 )
+from shardbot_validator.protocol.report.grid import Cell
 from shardbot_validator.protocol.report.xfails import XfailFlip
 
 RULE_LINE = SourceLine("torch/distributed/tensor/_ops/_math_ops.py", 412)

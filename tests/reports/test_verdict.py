@@ -7,7 +7,8 @@ from shardbot.errors import UsageError
 from shardbot.reports.as_json import dump_report, load_report
 from shardbot.reports.verdict import decide, for_its_own_ops, merge_parts
 from shardbot_validator.protocol.report import Report, Run, Uncovered
-from shardbot_validator.protocol.report.findings import Cell, Finding, OpResult, SourceLine
+from shardbot_validator.protocol.report.findings import Finding, OpResult, SourceLine
+from shardbot_validator.protocol.report.grid import Cell
 
 OP = "aten.sum.default"
 

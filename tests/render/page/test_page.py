@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from shardbot.render.github.comment import headline
 from shardbot.render.page.document import render_page
-from shardbot_validator.protocol.report.findings import Cell
+from shardbot_validator.protocol.report.grid import Cell
 from tests.programs import require
 from tests.render import reports
 from tests.render.reports import PATCH, change, finding, op, report, report_saying, whole_registry

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from shardbot.render.wording.changes import blocks_of, within
 from shardbot.render.wording.rules import arrow, correct_rules, generalise, in_general
-from shardbot_validator.protocol.report.findings import Cell, Collective
+from shardbot_validator.protocol.report.findings import Collective
+from shardbot_validator.protocol.report.grid import Cell
 from shardbot_validator.protocol.rules import Rule
 from tests.render.reports import GATHER, REDUCE, change, finding, op, report
 

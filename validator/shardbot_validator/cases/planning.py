@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from shardbot_validator.cases.ops.calls import Call
-from shardbot_validator.cases.ops.case import load_op_cases
+from shardbot_validator.cases.ops.case import OpCase, load_op_cases
 from shardbot_validator.cases.ops.placing import op_cases
 from shardbot_validator.cases.ops.selection import Selector
 from shardbot_validator.cases.programs import Case
@@ -44,6 +44,12 @@ def _distinct(cases: Iterable[Case]) -> Iterator[Case]:
             yield case
 
 
+def _input_names(cases: list[Case]) -> list[str]:
+    calls = (case.program.call for case in cases if isinstance(case, OpCase))
+    names = sorted({tuple(name for name, _ in call.named_tensors) for call in calls}, key=len)
+    return list(names[-1]) if names and all(own == names[-1][: len(own)] for own in names) else []
+
+
 def _plan(subject: str, count: int, recorded: list[Json], scope: Scope, device: Device) -> Plan:
     selector = None
     if is_op(subject):
@@ -52,7 +58,8 @@ def _plan(subject: str, count: int, recorded: list[Json], scope: Scope, device: 
         stream = _distinct(op_cases(selector, scope)) if selector else RECIPES[subject].cases(scope)
         cases = list(itertools.islice(stream, count))
     why_empty = None if cases else selector.why_empty if selector else "no case fits the world size"
-    return Plan(cases=store(subject, cases, device), is_whole=len(cases) < count, why_empty=why_empty)
+    stored, names = store(subject, cases, device), _input_names(cases)
+    return Plan(cases=stored, is_whole=len(cases) < count, why_empty=why_empty, input_names=names)
 
 
 def plan(counts: dict[str, int], recorded: dict[str, list[Json]], scope: Scope, device: Device) -> dict[str, Plan]:

@@ -51,6 +51,7 @@ class Plan:
     cases: Cases
     is_whole: bool = True
     why_empty: str | None = None
+    input_names: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,8 @@ from typing import Any
 from shardbot.render.wording import changes, summary, text
 from shardbot.render.wording.example import contrast
 from shardbot.render.wording.rules import arrow, correct_rules
-from shardbot_validator.protocol.report.findings import Cell, Finding, OpResult, RuleChange
+from shardbot_validator.protocol.report.findings import Finding, OpResult, RuleChange
+from shardbot_validator.protocol.report.grid import Cell
 from shardbot_validator.protocol.rules import Rule, side_text, tensor_text
 
 

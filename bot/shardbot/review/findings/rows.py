@@ -1,16 +1,15 @@
 """From what a subject's cases showed to its findings and its row. Nothing here runs a case."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from shardbot.digests import digest
+from shardbot.review.findings.grid import grid
 from shardbot.review.planning.budget import Target
 from shardbot.review.planning.subjects import Origin
 from shardbot.review.running.results import OnOneTree, SubjectResults
 from shardbot_validator.protocol.report.findings import (
-    Cell,
-    CellStatus,
     Counts,
     Finding,
     Kind,
@@ -18,9 +17,7 @@ from shardbot_validator.protocol.report.findings import (
     OpResult,
 )
 from shardbot_validator.protocol.results import Witness
-from shardbot_validator.protocol.rules import Rule, side_text
-
-_WORST_FIRST: tuple[CellStatus, ...] = ("incorrect", "missing", "correct", "communicates", "refuses")
+from shardbot_validator.protocol.rules import Rule
 
 
 def finding(
@@ -120,25 +117,12 @@ def _counts(side: OnOneTree, incorrect: Collection[Rule]) -> Counts:
     return Counts(correct=len(correct), incorrect=len(incorrect), missing=len(side.missing), correct_rules=rules)
 
 
-def _cells(side: OnOneTree, incorrect: Collection[Rule]) -> dict[tuple[str, ...], tuple[CellStatus, str]]:
-    seen: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
-    missing = {rule.left_side: side_text(rule.outputs) for rule in map(Rule.parse, side.missing)}
-    for result in side.results.values():
-        is_confirmed = result.rule in incorrect or result.rule.is_implied_by(incorrect)
-        if result.status in _WORST_FIRST and (result.status != "incorrect" or is_confirmed):
-            seen[tuple(result.inputs)].setdefault(result.status, result.outputs)
-            if outputs := missing.get(result.rule.left_side):
-                seen[tuple(result.inputs)]["missing"] = outputs
-    return {inputs: next((s, found[s]) for s in _WORST_FIRST if s in found) for inputs, found in sorted(seen.items())}
-
-
 def _rules(findings: Iterable[Finding], *changes: Novelty | None) -> set[Rule]:
     return {Rule.parse(found.rule) for found in findings if found.kind == "incorrect" and found.change in changes}
 
 
 def row(target: Target, own: SubjectResults, findings: list[Finding], *, is_diff: bool, has_rule: bool) -> OpResult:
     at_head, at_base = _rules(findings, None, "new", "existing"), _rules(findings, "existing", "fixed")
-    before = _cells(own.base, at_base)
     # Where it worked at base, or has a rule that always raises, refusing is a result.
     worked_at_base = any(result.compared for result in own.base.results.values())
     refusing_is_a_result = worked_at_base if is_diff else _always_raises(own.head, has_rule=has_rule)
@@ -155,8 +139,6 @@ def row(target: Target, own: SubjectResults, findings: list[Finding], *, is_diff
         why=target.why,
         required_by=target.required_by,
         source=target.subject.origin.source,
-        grid=[
-            Cell(inputs=list(inputs), outputs=outputs, status=status, base_status=before.get(inputs, (None,))[0])
-            for inputs, (status, outputs) in _cells(own.head, at_head).items()
-        ],
+        grid=grid(own, at_head, at_base),
+        input_names=own.input_names,
     )

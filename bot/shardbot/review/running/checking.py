@@ -65,6 +65,7 @@ class Checker:
                 continue
             cases = plan.cases.cases[: workload.cases]
             own.planned, own.why_empty = len(cases) if plan.is_whole else workload.cases, plan.why_empty
+            own.input_names = plan.input_names
             for step in steps:
                 if some := cases[step * workload.step : (step + 1) * workload.step]:
                     own.ran += len(some)

@@ -20,6 +20,7 @@ class SubjectResults:
     """By id, the cases that are incorrect on either tree."""
     nearest: list[tuple[int, Cases]] = field(default_factory=list)
     """The cases that executed most of the edited functions."""
+    input_names: list[str] = field(default_factory=list)
     planned: int = 0
     ran: int = 0
     why_empty: str | None = None

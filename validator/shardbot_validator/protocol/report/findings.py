@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-CellStatus = Literal["correct", "incorrect", "missing", "communicates", "refuses"]
+from shardbot_validator.protocol.report.grid import Cell
+
 Kind = Literal["incorrect", "missing", "refuses", "unconfirmed"]
 Novelty = Literal["new", "existing", "fixed"]
 Needs = Literal["NaN or infinity", "ties", "overflow"]
@@ -41,17 +42,6 @@ class Counts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cell:
-    """The worst outcome of one choice of input placements, over all the calls of an op."""
-
-    inputs: list[str]
-    """One placement per tensor: `S(0)`, or `[S(0), P(sum)]` on a 2-D mesh."""
-    outputs: str
-    status: CellStatus
-    base_status: CellStatus | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
 class OpResult(Counts):
     op: str
     not_checked: str | None = None
@@ -68,6 +58,8 @@ class OpResult(Counts):
     """The name that asked for this op, or its own name if its rule changed. Some op of each name must be checked."""
     source: SourceLine | None = None
     grid: list[Cell] = field(default_factory=list)
+    input_names: list[str] = field(default_factory=list)
+    """Of its tensors, in the order of a rule's inputs. Empty where its calls disagree."""
 
 
 @dataclass(frozen=True, kw_only=True)
