@@ -9,12 +9,13 @@ import sys
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable
 
+from shardbot.review.targets.index import kinds
+
 from shardbot.options import Options
 from shardbot.review.change.statements import read_source
 from shardbot.review.engine import Engine, in_groups
-from shardbot.review.planning.budget import Target
+from shardbot.review.planning.target import Target
 from shardbot.review.running.trees import one_tree
-from shardbot.review.targets.index import kinds
 from shardbot.runner.host import Host
 from shardbot.trees.overlay import Build
 from shardbot_validator.protocol.checked_code import DISTRIBUTED_CODE, DTENSOR, FSDP

@@ -26,7 +26,7 @@ from shardbot.render.wording.text import one_line
 from shardbot.reports.as_json import dump_report
 from shardbot.reports.verdict import EXIT_STATUS
 from shardbot.review.diff import diff_builds, diff_change, plan_of_builds, plan_of_change
-from shardbot.review.planning.budget import Target
+from shardbot.review.planning.target import Target
 from shardbot.review.validate import read_registry, validate_ops
 from shardbot.runner.host import Host
 from shardbot.runner.server import TaskFailed

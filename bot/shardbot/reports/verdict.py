@@ -95,6 +95,7 @@ def merge_parts(parts: Sequence[Report], *, xfails_block: bool = False) -> Repor
         effort=Effort(
             changed_lines=max(part.effort.changed_lines for part in parts),
             cases=sum(part.effort.cases for part in parts),
+            decisions=sum(part.effort.decisions for part in parts),
             planned_cases=sum(part.effort.planned_cases for part in parts),
             subjects_left=sum(part.effort.subjects_left for part in parts),
         ),

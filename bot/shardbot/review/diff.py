@@ -12,10 +12,10 @@ from shardbot.review.change.edits import Edits
 from shardbot.review.engine import Engine, in_groups
 from shardbot.review.findings.draft import Draft
 from shardbot.review.findings.faults import Faults, NewFaults
-from shardbot.review.indexing import index_of
-from shardbot.review.planning.budget import Target, in_part, whole, within_budget
+from shardbot.review.planning.budget import in_part, whole, within_budget
+from shardbot.review.planning.target import Target
 from shardbot.review.running.checking import Checker
-from shardbot.review.running.stored_results import StoredResults
+from shardbot.review.running.stored_answers import StoredAnswers
 from shardbot.review.running.trees import Trees, laid_out, two_builds, two_commits
 from shardbot.review.targets.choosing import Chooser
 from shardbot.runner.cache import Cache
@@ -27,7 +27,7 @@ from shardbot.xfails import compare_xfails
 from shardbot_validator.protocol.checked_code import DECOMPOSITIONS
 from shardbot_validator.protocol.report import Report, Run
 from shardbot_validator.protocol.subjects import is_op
-from shardbot_validator.protocol.tasks import Check
+from shardbot_validator.protocol.tasks import Check, Decide
 
 
 class Diff:
@@ -44,28 +44,25 @@ class Diff:
             subjects, named = self._engine.subjects, self._engine.named.ops.items()
             targets = [Target(subject=subjects[op], why=f"asked for as {name}", required_by=name) for op, name in named]
         else:
-            targets = self._chooser.targets(lambda: index_of(self._head.tree.build, self._host))
+            targets = self._chooser.targets()
         return in_part(targets, self._options.part)
 
     def planned(self) -> list[tuple[Target, int]]:
         """Each target, with the most cases that it would run."""
         targets, cases = self.targets(), Counter[Target]()
         for chosen in [whole(targets)] if self._runs_whole_plans else within_budget(targets, self._options.budget):
-            cases.update({target: len(steps) * target.subject.workload.step for target, steps in chosen.items()})
+            cases.update({target: len(span) for target, span in chosen.items()})
         return [(target, min(cases[target], target.subject.workload.cases)) for target in targets]
 
-    def checker(self, targets: list[Target], *, trusts_the_base: bool) -> Checker:
-        stored, change = None, self._trees.change
-        if targets and not self._options.ops:  # Naming ops spares tracing every decomposition, which the keys need.
-            writes = trusts_the_base and (change is None or change.base_is_merged)
-            cache, base = Cache(self._host.cache, Check), self._base
-            stored = StoredResults(cache, base.tree, base.registry, self._chooser.decompositions, writes=writes)
+    def checker(self, *, trusts_the_base: bool) -> Checker:
+        writes = trusts_the_base and (self._trees.change is None or self._trees.change.base_is_merged)
+        stored = StoredAnswers(Cache(self._host.cache, Check, Decide), self._base.tree, writes=writes)
         return self._engine.checker(self._chooser.coverage, stored)
 
     def rounds(self, checker: Checker, targets: list[Target]) -> Iterator[None]:
         """Runs one round of cases for each that it yields."""
         budget = self._options.budget
-        for chosen in [whole(targets)] if self._runs_whole_plans else within_budget(targets, budget, checker.seen):
+        for chosen in [whole(targets)] if self._runs_whole_plans else within_budget(targets, budget, checker):
             checker.run(chosen)
             yield
         yield from checker.mutate_toward_the_unreached(targets)
@@ -87,13 +84,31 @@ class Diff:
         for _ in self.rounds(checker, targets):
             known = self._new.blocking
             self._new.investigate(checker.by_subject, fail_fast=self._options.fail_fast)
+            checker.blocking = {found.op for found in self._new.so_far.findings if found.blocking}
             if self._new.blocking > known:
-                self._announce(draft, checker, targets)
+                self._announce(draft, checker, self._with_reasons(targets, checker))
             if self._has_stopped:
                 break
         if not (self._has_stopped or self._options.incorrect_only):
             checker.find_missing_rules([target for target in targets if target.required_by])
-        self._engine.conclude(draft, checker, targets, self._new.so_far)
+        left = sum(
+            checker.would_reach_the_change(target)
+            for target in targets
+            if target.subject.name not in checker.by_subject
+        )
+        draft.effort = replace(draft.effort, subjects_left=draft.effort.subjects_left + left)
+        self._engine.conclude(draft, checker, self._with_reasons(targets, checker), self._new.so_far)
+
+    def _with_reasons(self, targets: list[Target], checker: Checker) -> list[Target]:
+        """A scout's tie to the change is known only once it has run."""
+
+        def why(target: Target) -> str | None:
+            own = checker.by_subject.get(target.subject.name)
+            results = own.head.results.values() if own and target.is_a_scout else ()
+            edit = next((edit for result in results for edit in checker.coverage.executed_by(result)), None)
+            return f"its cases execute the change to {edit.name}" if edit else target.why
+
+        return [replace(target, why=why(target)) for target in targets]
 
     def _with_the_flips(self, report: Report, targets: list[Target]) -> Report:
         if self._trees.change is None:
@@ -110,11 +125,10 @@ class Diff:
             draft.run = replace(draft.run, base=self._base.registry.torch, head=self._head.registry.torch)
         self._engine.begin(draft)
         targets = self.targets()
-        checker = self.checker(targets, trusts_the_base=not draft.undecided_because)
+        checker = self.checker(trusts_the_base=not draft.undecided_because)
         for group in in_groups(targets) if self._runs_whole_plans else [targets]:
             if not self._has_stopped:
                 self._check(draft, checker, group)
-        draft.effort = replace(draft.effort, subjects_left=len(targets) - len(draft.ops))
         self._engine.end(draft, checker)
         report = self._with_coverage(draft.report(), checker)
         return self._with_the_flips(report, targets) if report.concerns_dtensor else report

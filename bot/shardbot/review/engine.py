@@ -1,4 +1,4 @@
-"""The one place that assembles the stages of a review, for `diff`, `validate`, `suggest` and the index."""
+"""The one place that assembles the stages of a review, for `diff`, `validate` and `suggest`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,14 +7,14 @@ from shardbot.options import Options
 from shardbot.review.change.coverage import NO_EDITS, Coverage
 from shardbot.review.findings.draft import Draft
 from shardbot.review.findings.faults import Faults, known_faults
-from shardbot.review.planning.budget import Target
 from shardbot.review.planning.library import OwnPlanner
 from shardbot.review.planning.names import Selection
 from shardbot.review.planning.plans import Planner
 from shardbot.review.planning.subjects import Subjects
+from shardbot.review.planning.target import Target
 from shardbot.review.running.checking import Checker
 from shardbot.review.running.self_test import self_test
-from shardbot.review.running.stored_results import StoredResults
+from shardbot.review.running.stored_answers import StoredAnswers
 from shardbot.review.running.trees import Trees
 from shardbot.runner.host import Host
 
@@ -41,7 +41,7 @@ class Engine:
             own=OwnPlanner(trees.head, trees.head.registry.library, options.scope, host),
         )
 
-    def checker(self, coverage: Coverage = NO_EDITS, stored: StoredResults | None = None) -> Checker:
+    def checker(self, coverage: Coverage = NO_EDITS, stored: StoredAnswers | None = None) -> Checker:
         return Checker(trees=self.trees, planner=self.planner, coverage=coverage, stored=stored)
 
     def begin(self, draft: Draft) -> None:
@@ -52,6 +52,8 @@ class Engine:
             draft.undecided_because, draft.undecided_kind = problem, "needs updating"
         elif slow := [tree.name for tree in self.trees.each if not tree.speed_ups]:
             draft.notes.append(f"shardbot's speed-ups do not fit {' or '.join(slow)}, so it ran without them.")
+        if mute := [tree.name for tree in self.trees.each if not tree.can_decide]:
+            draft.notes.append(f"shardbot cannot ask {' or '.join(mute)} for decisions, so it ran the cases instead.")
 
     def conclude(self, draft: Draft, checker: Checker, targets: list[Target], new: Faults) -> None:
         """Confirms the first tree's own faults, and adds the subjects that have run to the draft."""

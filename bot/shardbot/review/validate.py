@@ -6,7 +6,8 @@ from shardbot.options import Options
 from shardbot.review.engine import Engine, in_groups
 from shardbot.review.findings.draft import Draft
 from shardbot.review.findings.faults import Faults
-from shardbot.review.planning.budget import Target, in_part, spread_evenly, whole
+from shardbot.review.planning.budget import in_part, spread_evenly, whole
+from shardbot.review.planning.target import Target
 from shardbot.review.running.trees import Trees, one_tree
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
@@ -22,7 +23,7 @@ def _targets(engine: Engine) -> list[Target]:
     asked, subjects = engine.named.ops, engine.subjects
     others = subjects.everything(engine.trees.samples[0]) if engine.options.all_registered else set()
     return [
-        Target(subject=subjects[name], required_by=asked.get(name, "every op"), group=(name,), at_least_one_step=True)
+        Target(subject=subjects[name], required_by=asked.get(name, "every op"), group=(name,))
         for name in sorted(asked.keys() | others)
     ]
 

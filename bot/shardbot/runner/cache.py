@@ -29,9 +29,10 @@ class Cache:
         path = self._path(key)
         try:
             value = json.loads(gzip.decompress(path.read_bytes()))
-            path.touch()
         except (OSError, ValueError, EOFError, zlib.error):
             return None
+        with contextlib.suppress(OSError):  # A read-only cache still serves.
+            path.touch()
         return value
 
     def put(self, key: object, value: Any) -> None:

@@ -69,3 +69,8 @@ class Host:
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None
     found: Callable[[Report], None] = lambda partial: None
     """Gets the report so far each time that a blocking fault is confirmed, so that a run cut short loses none."""
+
+    @property
+    def trusts_the_code(self) -> bool:
+        """It runs with no sandbox, so keeping one tree from another would protect nothing."""
+        return self.launcher is launch_directly

@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import pickle
-import subprocess
+import re
 import threading
 import time
 from collections import deque
@@ -32,6 +32,7 @@ T = TypeVar("T")
 MAX_CRASHES = 6
 MAX_REPLY_BYTES = 64 << 20
 MAX_ERROR_CHARACTERS = 1000
+_CPU_SECONDS, _MEMORY_MIB = 120, 4096
 _SLOWEST_MACHINE = 4
 """The server holds a task to its limits, which leave out waiting for a core. This is for a server that is stuck."""
 _ENV = {
@@ -79,29 +80,37 @@ def reply_type(task: Task[T]) -> type[T]:
 class Server:
     """Runs `shardbot_validator` functions in a tree. Any number of threads may call it at once."""
 
-    def __init__(self, process: subprocess.Popen[bytes], tree: Tree, host: Host) -> None:
-        assert process.stdin and process.stdout and process.stderr
+    def __init__(self, stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes], tree: Tree, host: Host) -> None:
         self.tree = tree
-        self._stdin = process.stdin
+        self._stdin = stdin
         self._cancelled = host.cancelled
         self._ids = itertools.count()
         self._waiting: dict[int, Future[dict[str, Any]]] = {}
         self._writing = threading.Lock()
         self._printed: deque[str] = deque(maxlen=3)
         self._ended = threading.Event()
-        threading.Thread(target=self._read_replies, args=(process.stdout,), daemon=True).start()
-        threading.Thread(target=self._read_printed, args=(process.stderr,), daemon=True).start()
+        threading.Thread(target=self._read_replies, args=(stdout,), daemon=True).start()
+        threading.Thread(target=self._read_printed, args=(stderr,), daemon=True).start()
 
-    def run(self, task: Task[T], *, cpu_seconds: int = 120, memory_mib: int = 4096) -> T:
-        """A task that dies in a call is repeated without that call, and one that stalls gets a second try."""
-        request = Request(
-            id=0,
+    def _request(self, task: Task[T], cpu_seconds: int, memory_mib: int) -> Request:
+        return Request(
+            id=next(self._ids),
             handler=f"{VALIDATOR.name}.{task.handler}",
             arguments=vars(task),
             in_a_fork=not task.in_server,
             cpu_seconds=cpu_seconds,
             memory_mib=memory_mib,
         )
+
+    def send(self, task: Task[None]) -> None:
+        """Waits for no reply, so it serves while a cancelled review unwinds."""
+        request = self._request(task, _CPU_SECONDS, _MEMORY_MIB)
+        self._waiting[request.id] = Future()
+        self._write(request)
+
+    def run(self, task: Task[T], *, cpu_seconds: int = _CPU_SECONDS, memory_mib: int = _MEMORY_MIB) -> T:
+        """A task that dies in a call is repeated without that call, and one that stalls gets a second try."""
+        request = self._request(task, cpu_seconds, memory_mib)
         has_stalled = False
         while True:
             try:
@@ -117,9 +126,8 @@ class Server:
 
     def _result_of(self, request: Request) -> object:
         reply = self._waiting[request.id] = Future()
-        line = base64.b64encode(pickle.dumps(request)) + b"\n"
         # A stuck server stops reading, and a blocked write could not be cancelled.
-        threading.Thread(target=self._write, args=(line,), daemon=True).start()
+        threading.Thread(target=self._write, args=(request,), daemon=True).start()
         deadline = time.monotonic() + request.wall_seconds * _SLOWEST_MACHINE + 30
         while not wait([reply], timeout=0.1).done:
             if self._cancelled.is_set():
@@ -132,9 +140,11 @@ class Server:
         if "result" in (answer := reply.result()):
             return answer["result"]
         failure = parse(TaskFailure, answer.get("failure"))
-        raise TaskFailed(failure.message.replace(f"{self.tree.root}/", ""), failure.kind, failure.last_call)
+        message = re.sub(rf"({re.escape(str(self.tree.root))}|/proc/self/fd/\d+)/", "", failure.message)
+        raise TaskFailed(message, failure.kind, failure.last_call)
 
-    def _write(self, line: bytes) -> None:
+    def _write(self, request: Request) -> None:
+        line = base64.b64encode(pickle.dumps(request)) + b"\n"
         with self._writing, contextlib.suppress(OSError, ValueError):
             self._stdin.write(line)
             self._stdin.flush()
@@ -158,7 +168,7 @@ class Server:
                 self._printed.append(line.decode(errors="replace").strip())
                 log.debug("validator: %r", self._printed[-1])
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         """Let the server end and reap its children, so that none is orphaned."""
         if self._writing.acquire(timeout=0.2):
             with contextlib.suppress(OSError):
@@ -174,11 +184,11 @@ def start_server(tree: Tree, host: Host, *, gpu: bool = False) -> Iterator[Serve
     command = [build.python, "-P", "-m", "shardbot_validator.server", str(tree.root), str(build.torch)]
     env = _ENV | {"PYTHONPATH": os.pathsep.join(filter(None, [str(tree.root), os.environ.get("PYTHONPATH")]))}
     env |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    if host.trusts_the_code and not build.has_bytecode:  # Or each start would compile torch.
+        env["PYTHONPYCACHEPREFIX"] = str(host.cache / "bytecode")
     with host.launcher(
         command, env=env, readable=[tree.root, VALIDATOR, *build.torch_folders, *build.folders]
     ) as process:
-        engine = Server(process, tree, host)
-        try:
-            yield engine
-        finally:
-            engine.hang_up()
+        assert process.stdin and process.stdout and process.stderr
+        with contextlib.closing(Server(process.stdin, process.stdout, process.stderr, tree, host)) as server:
+            yield server

@@ -12,6 +12,7 @@ from shardbot.options import Options
 from shardbot.runner.host import Host
 from shardbot.runner.library import importing
 from shardbot.runner.server import Server, ServerEnded, TaskFailed, start_server
+from shardbot.runner.shared_import import SharedImport
 from shardbot.trees.overlay import Tree
 from shardbot_validator.protocol.results import Registry
 from shardbot_validator.protocol.scope import Device
@@ -44,20 +45,21 @@ class Slots:
 class Validator:
     """Starts importing its tree at once, in the background. Its methods raise TaskFailed if that fails."""
 
-    def __init__(
-        self, name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, marked: tuple[str, ...]
-    ) -> None:
+    def __init__(self, name: str, tree: Tree, options: Options, host: Host, slots: Slots, torch: SharedImport) -> None:
         self.name, self.tree = name, tree
         self.speed_ups = True
+        self.can_decide = True
+        """Whether it can be asked for decisions. Without them, every case is run."""
+        self.has_passed_its_self_test = False
         self._library = importing(options.load) if options.load else None
-        self._options, self._host, self._slots, self._marked = options, host, slots, marked
+        self._options, self._host, self._slots, self._torch = options, host, slots, torch
         self.stack = contextlib.ExitStack()
         self._starting = threading.Lock()
         self._servers: dict[Device, Future[Server]] = {}
 
     def _load(self, server: Server) -> Server:
         try:
-            server.run(ImportTree(self._marked), cpu_seconds=_IMPORT_SECONDS)
+            server.run(ImportTree(self._torch.marked), cpu_seconds=_IMPORT_SECONDS)
         except ServerEnded as failure:
             raise ServerEnded(f"while {self.name} was imported, {failure}") from failure
         except TaskFailed as failure:
@@ -78,7 +80,9 @@ class Validator:
     def start(self, device: Device = "cpu") -> Future[Server]:
         with self._starting:
             if device not in self._servers:
-                server = self.stack.enter_context(start_server(self.tree, self._host, gpu=device == "cuda"))
+                with_gpu = device == "cuda"
+                starting = start_server(self.tree, self._host, gpu=True) if with_gpu else self._torch.start(self.tree)
+                server = self.stack.enter_context(starting)
                 loader = ThreadPoolExecutor(1)
                 self._servers[device] = loader.submit(self._load, server)
                 loader.shutdown(wait=False)
@@ -111,10 +115,10 @@ class Validator:
 
 @contextlib.contextmanager
 def start_validator(
-    name: str, tree: Tree, options: Options, host: Host, slots: Slots, *, marked: tuple[str, ...] = ()
+    name: str, tree: Tree, options: Options, host: Host, slots: Slots, torch: SharedImport
 ) -> Iterator[Validator]:
     """`name` is what sentences call the tree: "the head"."""
-    validator = Validator(name, tree, options, host, slots, marked=marked)
+    validator = Validator(name, tree, options, host, slots, torch)
     with validator.stack:
         validator.start()
         yield validator

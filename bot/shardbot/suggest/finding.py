@@ -7,8 +7,9 @@ from dataclasses import replace
 from shardbot.errors import UsageError
 from shardbot.options import Options
 from shardbot.review.engine import Engine
-from shardbot.review.planning.budget import Target, whole
+from shardbot.review.planning.budget import whole
 from shardbot.review.planning.subjects import is_variant
+from shardbot.review.planning.target import Target
 from shardbot.review.running.trees import one_tree
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
@@ -67,7 +68,7 @@ class _Finder:
                 op=op, why=f"its present rule could not be checked: {present.why_incomplete}", kind="undecided"
             )
         results = list(present.head.results.values()) if present else []
-        found = self._rules(plan.cases, [result.id for result in results if result.lacks_a_rule] if present else None)
+        found = self._rules(plan.cases, present.lacking_a_rule(present.head) if present else None)
         unsafe = [rule for rule in found.rules if not _is_safe(rule)]
         remarks = left_out(unsafe, "a NaN or an infinity can break them")
         if not found.calls:

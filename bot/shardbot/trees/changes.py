@@ -13,7 +13,8 @@ from shardbot_validator.protocol.checked_code import CHECKED_CODE, DTENSOR
 
 TESTS = "test/distributed/tensor/"
 OPINFO = ("torch/testing/_internal/common_methods_invocations.py", "torch/testing/_internal/opinfo/")
-XFAIL_FILES = (TESTS, "torch/testing/_internal/common_ops_unbacked.py", *OPINFO)
+UNBACKED_LISTS = "torch/testing/_internal/common_ops_unbacked.py"
+XFAIL_FILES = (TESTS, UNBACKED_LISTS, *OPINFO)
 WATCHED = (*CHECKED_CODE, *XFAIL_FILES)
 _COMPILED = ("aten/", "c10/", "torch/", "torchgen/", "tools/autograd/", "third_party/")
 

@@ -17,10 +17,12 @@ from pathlib import Path
 import shardbot_validator
 from shardbot.digests import digest
 from shardbot.errors import UsageError
-from shardbot.trees.changes import Change, Files
+from shardbot.trees.changes import UNBACKED_LISTS, Change, Files
 from shardbot.trees.git import merge_file
 from shardbot_validator.protocol.checked_code import CHECKED_CODE
 
+EDITED_IN_PLACE = (*CHECKED_CODE, UNBACKED_LISTS)
+"""No sample depends on these."""
 VALIDATOR = Path(shardbot_validator.__file__).parent
 _LOCATE = """
 import importlib.util, json, os, sys
@@ -70,14 +72,18 @@ class Build:
         """Changes when the build does, except in the checked code, which a maintainer edits in a source build."""
         libraries = sorted(file for folder in self.torch_folders for file in folder.glob("lib/libtorch*"))
         stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in libraries]
-        others = (file for path, file in self._sources.items() if not path.startswith(CHECKED_CODE))
-        return digest(self.python, stats, sorted(zlib.crc32(file.read_bytes()) for file in others))
+        others = (file for path, file in self._sources.items() if not path.startswith(EDITED_IN_PLACE))
+        return digest(stats, sorted(zlib.crc32(file.read_bytes()) for file in others))
 
     @cached_property
     def checked_code(self) -> dict[str, bytes]:
         return {
             path: file.read_bytes() for path, file in sorted(self._sources.items()) if path.startswith(CHECKED_CODE)
         }
+
+    @property
+    def has_bytecode(self) -> bool:
+        return any(self.torch.glob("_dynamo/__pycache__/*.pyc"))
 
     @property
     def version(self) -> str:
@@ -119,8 +125,7 @@ def lay_out(build: Build, files: Files, *, deleted: Iterable[str] = ()) -> Itera
         root = Path(scratch)
         root.chmod(0o755)
         (root / VALIDATOR.name).symlink_to(VALIDATOR)
-        if any(path.startswith(f"{build.torch.name}/") for path in differing):
-            (root / build.torch.name).symlink_to(build.torch)
+        (root / build.torch.name).symlink_to(build.torch)
         for path, content in differing.items():
             target = _make_room(root, path)
             if content is not None:

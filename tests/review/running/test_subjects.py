@@ -8,10 +8,10 @@ import pytest
 
 from shardbot.options import Options
 from shardbot.review.running.self_test import self_test
-from shardbot.review.running.trees import Trees
+from shardbot.review.running.trees import Trees, one_tree
 from shardbot.runner.host import Host
-from shardbot.runner.validator import Slots, start_validator
-from shardbot.trees.overlay import Build, lay_out
+from shardbot.trees.changes import Change
+from shardbot.trees.overlay import Build
 from shardbot_validator.cases.subjects import RECIPES
 from shardbot_validator.protocol.checked_code import DISTRIBUTED_CODE
 from shardbot_validator.protocol.results import Symptom
@@ -52,11 +52,10 @@ _shards_get_overlap_region_wrt_saved_tensor = lambda **shards: [(d, 0, *rest) fo
 def validator_with(planted):
     build = Build.of(sys.executable)
     paths = {os.path.normpath(f"torch/distributed/tensor/{name}"): text for name, text in planted.items()}
-    with (
-        lay_out(build, {path: build.read(path) + f"\n{text}\n".encode() for path, text in paths.items()}) as tree,
-        start_validator("the tree", tree, Options(), Host(), Slots(2), marked=DISTRIBUTED_CODE) as validator,
-    ):
-        yield validator
+    files = {path: build.read(path) + f"\n{text}\n".encode() for path, text in paths.items()}
+    change = Change(base_commit="", head_commit=None, base={}, head=files, changed=tuple(files))
+    with one_tree(change, Options(), Host(), marked=DISTRIBUTED_CODE) as trees:
+        yield trees.head
 
 
 @pytest.fixture(scope="module")

@@ -7,24 +7,14 @@ from shardbot_validator.cases.programs import Case
 from shardbot_validator.checks.judging import Judgement, judge
 from shardbot_validator.checks.ranks import ranks_for
 from shardbot_validator.checks.trace_budget import affordable
-from shardbot_validator.internals import ops
-from shardbot_validator.internals.dtensor import rule_tables
 from shardbot_validator.protocol.results import CaseResult, Cases, Checked
 from shardbot_validator.protocol.scope import Scope
-from shardbot_validator.protocol.subjects import is_op
 from shardbot_validator.server import marks
 from shardbot_validator.server.crashes import may_try
 
 
 def _cpu_seconds() -> float:
     return sum(os.times()[:4])
-
-
-def _is_derived(subject: str) -> bool:
-    """Whether DTensor derives the op's rule by tracing its decomposition."""
-    if not is_op(subject) or ops.is_composite(op := ops.overload(subject)):
-        return False
-    return op in ops.decompositions() and not any(op in table for table in rule_tables().values())
 
 
 def _result(name: str, case: Case, judgement: Judgement, watched: list[str]) -> CaseResult:
@@ -54,7 +44,7 @@ def _check(cases: Cases, scope: Scope, watched: list[str], speed_ups: bool) -> C
     started, results, executed = _cpu_seconds(), [], set[str]()
     loaded = dict(zip(planning.load(cases), cases.cases, strict=True))
     with ranks_for(cases, speed_ups=speed_ups, collectives=scope.profile.runs_collectives) as ranks:
-        for case in affordable(loaded) if _is_derived(cases.subject) else loaded:
+        for case in affordable(cases.subject, loaded):
             stored = loaded[case]
             if not may_try(f"{cases.subject} {stored.get('program', stored['id'])}"):
                 results.append(

@@ -12,7 +12,15 @@ from shardbot_validator.internals.dtensor import clear_caches, fake_process_grou
 from shardbot_validator.protocol import tasks
 from shardbot_validator.server import marks
 
-_PRELOADED = (tasks.Check, tasks.WriteUp, tasks.Confirm, tasks.FindMissing, tasks.DescribeRegistry, tasks.ProveBasics)
+_PRELOADED = (
+    tasks.Decide,
+    tasks.Check,
+    tasks.WriteUp,
+    tasks.Confirm,
+    tasks.FindMissing,
+    tasks.DescribeRegistry,
+    tasks.ProveBasics,
+)
 produced: dict[str, str] = {}
 """The placement that each producer leaves. Chained cases depend on it, whatever their op."""
 
@@ -20,7 +28,7 @@ produced: dict[str, str] = {}
 def load() -> None:
     for task in _PRELOADED:
         pkgutil.resolve_name(f"shardbot_validator.{task.handler}")
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)  # Fake tensors log a traceback for each call that they refuse.
     torch.set_num_threads(1)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     if not torch.cuda.is_available():

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -24,6 +24,7 @@ from shardbot_validator.protocol.scope import Device
 from shardbot_validator.protocol.subjects import OPERATIONS
 from shardbot_validator.server import marks
 
+T = TypeVar("T")
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
@@ -68,6 +69,12 @@ def _raising(results: list[Any]) -> list[Any]:
         if isinstance(result, BaseException):
             raise result
     return results
+
+
+def on_simulated_ranks(mesh: Mesh, job: Callable[[int, dict[str, Any]], T]) -> list[T]:
+    """Each rank's result of `job(rank, setting)`."""
+    settings = _settings(mesh)
+    return _raising(_world(mesh.world_size).run(lambda rank: job(rank, settings[rank])))
 
 
 class Threads:

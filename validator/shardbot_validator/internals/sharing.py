@@ -153,7 +153,7 @@ def _sharing_prices(price: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def share_propagation() -> None:
+def share_propagation(*, between_ranks: bool = True) -> None:
     """Patches this process for good, so call it in a forked child."""
     owner = propagator()
     for kind, name, of_spec, share in (
@@ -161,7 +161,7 @@ def share_propagation() -> None:
         (type(getattr(owner, "decomp_strategy", None)), "_propagate_through_decomp", _metadata, _share_decomposition),
         (type(owner), "propagate_op_sharding_non_cached", _all_but_the_rank, _share_between_ranks),
     ):
-        if hasattr(kind, name):
+        if hasattr(kind, name) and (between_ranks or share is not _share_between_ranks):
             setattr(kind, name, _keyed(getattr(kind, name), of_spec, share))
     helpers: Any = sys.modules.get("torch.distributed.tensor._ops.utils")
     if hasattr(helpers, "redistribute_cost"):

@@ -13,9 +13,13 @@ def _in_distributed(*names: str) -> tuple[str, ...]:
 
 DTENSOR = "torch/distributed/tensor/"
 RULES = f"{DTENSOR}_ops/"
+BUILT_ON_OPS = tuple(f"{DTENSOR}{folder}/" for folder in ("parallel", "experimental", "debug", "examples"))
+"""No call of an op comes here."""
 CONTEXT_PARALLEL = (f"{DTENSOR}experimental/_context_parallel/", f"{DTENSOR}experimental/_attention.py")
 DECOMPOSITIONS = ("torch/_decomp/", "torch/_refs/")
 """Only those count from which DTensor derives a rule."""
+PROPAGATION = (RULES, *(DTENSOR + name for name in ("_sharding_prop.py", "_op_schema.py", "_decompositions.py")))
+"""Where DTensor decides. The rest carries its decisions out."""
 MESHES = _in_distributed("device_mesh.py", "_mesh_layout.py")
 COLLECTIVES = _in_distributed("_functional_collectives", "functional_collectives.py")
 FSDP = _in_distributed("fsdp/_fully_shard/")

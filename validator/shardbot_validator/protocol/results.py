@@ -120,6 +120,26 @@ class Checked:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Decision:
+    """What DTensor makes of a case before any kernel runs."""
+
+    digest: str = ""
+    """Of all of it. Empty where only a run can tell, as for an op with a handler of its own."""
+    kernels: str = ""
+    """A digest of the calls, with the placements that their kernels would run on. Empty if DTensor refuses."""
+    move: str = ""
+    """A digest of how it would redistribute the inputs, or refuse them, whatever the call. Empty if it does neither."""
+    watched: list[int] = field(default_factory=list)
+    """Which of the watched lines it executed."""
+
+
+@dataclass(frozen=True)
+class Decided:
+    by_case: dict[str, Decision]
+    """Leaves out the cases that cost DTensor too much to decide."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Symptom:
     """What a repro looks at."""
 

@@ -16,16 +16,16 @@ class Workload:
     real_ranks: bool = False
     """Threads would share state that each process must have to itself, or would hide how gloo reads memory."""
     needs_cuda: bool = False
+    is_derived: bool = False
+    """DTensor traces a decomposition for each call, so deciding is nearly all of a case's cost."""
     has_a_stand_in: bool = False
     """Plain code on the CPU does what only CUDA has a kernel for."""
     recipe: str = ""
     """`module:NAME` in `cases/subjects/`. An op has none."""
     area: tuple[str, ...] = ()
-    """Prefixes of `path:function`. With any, a diff runs it only for an edit there, and the index leaves it out."""
-
-    @property
-    def is_in_the_index(self) -> bool:
-        return not (self.needs_cuda or self.has_a_stand_in or self.area)
+    """Prefixes of `path:function`. With any, a diff runs it only for an edit there, or one that it is `about`."""
+    about: str = ""
+    """A pattern for the words of an edit, in code that ops share, which few cases but its own would execute."""
 
 
 def _in_dtensor(*places: str) -> tuple[str, ...]:
@@ -59,7 +59,14 @@ OPERATIONS = {
     "dtensor.gradients": Workload(recipe="gradients:GRADIENTS", cases=720, step=60, milliseconds=16),
     "dtensor.local_map": Workload(recipe="gradients:LOCAL_MAP", cases=96, milliseconds=20),
     "dtensor.layouts": Workload(recipe="memory_layouts:LAYOUTS", cases=480, step=60, milliseconds=16),
-    "dtensor.compile": Workload(recipe="compiling:COMPILE", cases=36, step=1, milliseconds=2500, real_ranks=True),
+    "dtensor.compile": Workload(
+        recipe="compiling:COMPILE",
+        cases=36,
+        step=1,
+        milliseconds=2500,
+        real_ranks=True,
+        about="sym(?!m)|guard|tracing|unbacked|fake|compil|dynamo|tangent|__tensor_",
+    ),
     "dtensor.parallel_styles": Workload(recipe="styles:STYLES", cases=240, step=40, milliseconds=40),
     "dtensor.loss_parallel": Workload(
         recipe="parallel_loss:LOSS_PARALLEL", cases=96, step=48, milliseconds=100, real_ranks=True
@@ -104,6 +111,7 @@ OPERATIONS = {
         real_ranks=True,
         has_a_stand_in=True,
         area=(f"{DTENSOR}_random.py",),
+        about="(?<![a-z])(rand|rng)",
     ),
     "dtensor.context_parallel": Workload(
         recipe="ring_attention:RING_ATTENTION",

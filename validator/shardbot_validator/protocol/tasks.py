@@ -7,6 +7,7 @@ from shardbot_validator.protocol.results import (
     Answer,
     Cases,
     Checked,
+    Decided,
     Json,
     Plan,
     RecordedCalls,
@@ -65,6 +66,30 @@ class Task(Generic[Reply]):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         dataclass(frozen=True)(cls)
+
+
+class ImportTorch(Task[list[str]]):
+    """For a server that others will fork from. The reply has the path of each file that it loaded."""
+
+    handler = "server.sharing:import_torch"
+    in_server = True
+    root: str
+    marked: tuple[str, ...]
+
+
+class ForkServer(Task[int]):
+    """A server for the tree at `root`, on these three pipes. The reply is its process id."""
+
+    handler = "server.sharing:fork_server"
+    in_server = True
+    root: str
+    streams: list[str]
+
+
+class EndServer(Task[None]):
+    handler = "server.sharing:end_server"
+    in_server = True
+    pid: int
 
 
 class ImportTree(Task[None]):
@@ -180,6 +205,13 @@ class Mutate(Task[Cases]):
     near: Cases
     count: int
     seed: int
+
+
+class Decide(Task[list[Decided]]):
+    handler = "checks.deciding:decide"
+    batch: list[Cases]
+    watched: list[str]
+    speed_ups: bool
 
 
 class Check(Task[list[Checked]]):

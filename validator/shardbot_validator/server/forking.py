@@ -26,6 +26,8 @@ from shardbot_validator.server.crashes import Trail
 from shardbot_validator.server.patience import Patience
 
 PR_SET_PDEATHSIG = 1
+_REQUESTS, _REPLIES = 201, 202
+"""Fixed, so that a server which is forked from another lets go of that one's."""
 
 
 def die_with_parent() -> None:
@@ -105,7 +107,10 @@ def _fork(request: Request) -> tuple[int, _Child]:
 
 def serve() -> None:
     # Whatever a tree prints or reads must stay out of the protocol.
-    requests, replies = os.dup(0), os.fdopen(os.dup(1), "wb")
+    requests, replies = (
+        os.dup2(0, _REQUESTS, inheritable=False),
+        os.fdopen(os.dup2(1, _REPLIES, inheritable=False), "wb"),
+    )
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     children: dict[int, _Child] = {}

@@ -72,8 +72,9 @@ class _Finder:
 
 def install(code: Sequence[str]) -> None:
     """Call before torch is imported. `code` holds prefixes of paths."""
-    _marked_code.extend(code)
-    sys.meta_path.insert(0, _Finder())
+    if not _marked_code:  # A server that was forked has them already.
+        _marked_code.extend(code)
+        sys.meta_path.insert(0, _Finder())
 
 
 def marked_code() -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from shardbot.review.change.affected_ops import Affected
 from shardbot.review.change.edits import Edit, Edits, Place
 from shardbot.review.change.readers import local_readers
+from shardbot.review.change.statements import Outside
 from shardbot_validator.protocol.checked_code import DECOMPOSITIONS, DTENSOR, RULES
 from shardbot_validator.protocol.report import Uncovered, WhyUncovered
 from shardbot_validator.protocol.report.findings import SourceLine
@@ -70,6 +71,9 @@ class Coverage:
     edited: int = 0
     """How many of `watched` are edited."""
     watched_at_base: list[str] = field(default_factory=list)
+    carrying_out: frozenset[int] | None = None
+    """Only a case that executes one of these of `watched` can differ, beyond its decision. None if any can."""
+    only_decides: bool = False
 
     def executed_by(self, result: CaseResult) -> list[Edit]:
         """The edits that a case ran, then the deletions in the files that it entered."""
@@ -77,6 +81,10 @@ class Coverage:
         entered = {line.rpartition(":")[0] for line in ran}
         edits = [edit for edit in self.by_cases if any(place.line in ran for place in edit.at_head)]
         return edits + [edit for edit in self.by_cases if edit.at_base and edit.at.path in entered]
+
+    def is_carried_out_otherwise(self, result: CaseResult) -> bool:
+        """Whether the base may give another result, even where it decides the same."""
+        return self.carrying_out is None or not self.carrying_out.isdisjoint(result.watched)
 
     def _has_effect(self, place: Place, executed: Executed) -> bool:
         if isinstance(place.statement.node, ast.Raise):
@@ -182,6 +190,17 @@ def _acts_on_import(edit: Edit, edits: Edits, ran_on_import: Set[str], core: Set
     return is_registration or any(place.line in ran_on_import for place in edit.places)
 
 
+def _is_used_unseen(outside: Outside, edits: Edits) -> bool:
+    return outside.is_an_action or any(map(edits.is_imported_by_unmarked_code, outside.binds))
+
+
+def _signs_of(edit: Edit, edits: Edits) -> list[str]:
+    """The lines at head, one of which runs in any case that the edit changes. Empty if there are none to go by."""
+    if edit.shows_where_it_runs:
+        return [place.line for place in edit.at_head]
+    return [f"{edit.at.path}:{own.line}" for own in edits.statements_of(edit)[:1]]
+
+
 def coverage_of(edits: Edits, affected: Affected, base: Registry, head: Registry) -> Coverage:
     ran_on_import, every_op = {*base.executed_on_import, *head.executed_on_import}, set(head.overloads)
     core = {side.definitions[at].name for side in (base, head) for at in side.core if side.definitions[at].entry}
@@ -189,7 +208,7 @@ def coverage_of(edits: Edits, affected: Affected, base: Registry, head: Registry
     by_cases, on_import, users = [], dict[Edit, Set[str]](), dict[Edit, Set[str]]()
     for edit in edits.all:
         edit = replace(edit, at_head=list(_readers_of_a_definition(edit, edits))) if edit.outside else edit
-        needs_a_case = bool(edit.places or (edit.outside and edit.outside.is_an_action))
+        needs_a_case = bool(edit.places or (edit.outside and _is_used_unseen(edit.outside, edits)))
         if edit.at.path.startswith(DECOMPOSITIONS):
             users[edit] = {
                 op for own in edit.places for op in derived.get((own.path, own.function.name.rstrip("'")), ())
@@ -205,9 +224,16 @@ def coverage_of(edits: Edits, affected: Affected, base: Registry, head: Registry
     edited = dict.fromkeys(place.line for edit in by_cases for place in edit.at_head)
     readers = _with_their_readers(place for edit in by_cases for place in edit.at_head)
     nearby = [f"{edit.at.path}:{own.line}" for edit in by_cases for own in edits.statements_of(edit)]
-    watched = dict.fromkeys([*edited, *list(dict.fromkeys(nearby))[:_MOST_WATCHED_FOR_PATHS], *readers])
+    entries = [f"{edit.at.path}:{own.line}" for edit in by_cases for own in edits.statements_of(edit)[:1]]
+    watched = [*dict.fromkeys([*edited, *entries, *list(dict.fromkeys(nearby))[:_MOST_WATCHED_FOR_PATHS], *readers])]
+    is_contained = not edits.reach_beyond_the_checked_code
+    signs = [_signs_of(edit, edits) for edit in by_cases if not edit.decides]
+    carrying_out = (
+        frozenset(watched.index(line) for lines in signs for line in lines) if all(signs) and is_contained else None
+    )
     at_base = _with_their_readers(place for edit in by_cases for place in edit.at_base)
-    return Coverage(edits, by_cases, on_import, users, list(watched), len(edited), at_base)
+    only_decides = all(edit.decides for edit in edits.all) and is_contained
+    return Coverage(edits, by_cases, on_import, users, watched, len(edited), at_base, carrying_out, only_decides)
 
 
 NO_EDITS = Coverage()

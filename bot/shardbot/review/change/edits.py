@@ -9,10 +9,18 @@ from functools import cached_property
 from shardbot.review.change.statements import Function, Outside, Source, Statement, read_source
 from shardbot.trees.changes import Change
 from shardbot.xfails.lists import code_digest
-from shardbot_validator.protocol.checked_code import CHECKED_CODE, code_to_mark
+from shardbot_validator.protocol.checked_code import (
+    CHECKED_CODE,
+    DECOMPOSITIONS,
+    DISTRIBUTED_CODE,
+    PROPAGATION,
+    code_to_mark,
+)
 from shardbot_validator.protocol.report.findings import SourceLine
 
 _CONTEXT_LINES = 12
+_OUTLASTS_A_DECISION = re.compile("Partial|Buffer|Cache|hash|__eq__|comparison_key")
+"""Placements and caches that are defined among the rules."""
 _REGISTERS_NOTHING = re.compile(
     r"(\w+\.)?(staticmethod|classmethod|abstractmethod|property|setter|\w*cache\w*|contextmanager"
     r"|overload|override|no_grad|no_type_check|deprecated)\b"
@@ -40,9 +48,8 @@ class Edit:
     at_head: list[Place] = field(default_factory=list)
     at_base: list[Place] = field(default_factory=list)
     """The statements, any of which shows that the edit was executed."""
-    replaced: list[Statement] = field(default_factory=list)
-    approach: tuple[str, ...] = ()
-    """The keys of the statements that lead up to it, the nearest first."""
+    shows_where_it_runs: bool = True
+    """False if a case may go another way without executing it, as when it was deleted or moved to another block."""
     outside: Outside | None = None
     is_registration: bool = False
     """A decorator, which may do nothing but put the function in a table."""
@@ -52,8 +59,9 @@ class Edit:
         return self.at_head + self.at_base
 
     @property
-    def keys(self) -> list[str]:
-        return [place.statement.key for place in self.places] + [own.key for own in self.replaced]
+    def decides(self) -> bool:
+        """Whether all that it can change is a decision."""
+        return self.at.path.startswith((*PROPAGATION, *DECOMPOSITIONS)) and not _OUTLASTS_A_DECISION.search(self.name)
 
     @property
     def name(self) -> str:
@@ -64,15 +72,6 @@ class Edit:
         return ".".join([self.function.rstrip("'"), *nesting])
 
 
-def _approach(function: Function, index: int) -> Iterator[str]:
-    """Earlier statements of its own block and of the blocks around it."""
-    place = function.statements[index].block_kinds if index < len(function.statements) else ("body",)
-    for earlier in reversed(function.statements[:index]):
-        if earlier.block_kinds == place[: len(earlier.block_kinds)]:
-            place = earlier.block_kinds
-            yield earlier.key
-
-
 def _in_function(path: str, old: Function | None, new: Function) -> Iterator[Edit]:
     before = old.statements if old else []
     if old and new.statements and (old.signature, old.decorators) != (new.signature, new.decorators):
@@ -80,26 +79,24 @@ def _in_function(path: str, old: Function | None, new: Function) -> Iterator[Edi
             at=SourceLine(path, new.line),
             function=new.name,
             at_head=[Place(path, new, new.statements[0])],
-            replaced=before[:1],
             is_registration=old.signature == new.signature,
         )
     was, now = ([(statement.text, statement.block_kinds) for statement in side] for side in (before, new.statements))
     for tag, old_start, old_end, start, end in difflib.SequenceMatcher(None, was, now, autojunk=False).get_opcodes():
         replaced = before[old_start:old_end]
-        old_approach = tuple(_approach(old, old_start)) if old else ()
+        is_in_place = {own.block_kinds for own in replaced} <= {own.block_kinds for own in new.statements[start:end]}
         for index in range(start, end) if tag != "equal" else ():
             yield Edit(
                 at=SourceLine(path, new.statements[index].line),
                 function=new.name,
                 at_head=[Place(path, new, new.statements[index])],
-                replaced=replaced[:1],
-                approach=(*_approach(new, index), *old_approach),
+                shows_where_it_runs=is_in_place,
             )
         gone = replaced[end - start :]  # Where two statements became one, nothing is gone.
         if old and (tag == "delete" or len(gone) > 1):
             line = new.statements[min(end, len(new.statements) - 1)].line if new.statements else new.line
             places = [Place(path, old, statement) for statement in gone]
-            yield Edit(at=SourceLine(path, line), function=new.name, at_base=places, approach=old_approach)
+            yield Edit(at=SourceLine(path, line), function=new.name, at_base=places, shows_where_it_runs=False)
 
 
 class Edits:
@@ -117,8 +114,21 @@ class Edits:
         return {path: (read_source(old), read_source(new)) for path, (old, new) in self._files.items()}
 
     @property
+    def reach_beyond_the_checked_code(self) -> bool:
+        """No statement there is watched, so any case may have changed."""
+        return bool(self._change.outside_the_checked_code)
+
+    @property
     def only_comments(self) -> bool:
         return all(code_digest(old) == code_digest(new) for old, new in self._files.values())
+
+    @cached_property
+    def _removed(self) -> dict[str, Function]:
+        return self._displaced(0)
+
+    @cached_property
+    def _added(self) -> dict[str, Function]:
+        return self._displaced(1)
 
     def _displaced(self, side: int) -> dict[str, Function]:
         """The functions that one side has in a file in which the other lacks them."""
@@ -129,28 +139,31 @@ class Edits:
             if name not in sides[1 - side].functions
         }
 
+    @cached_property
     def _renamed(self) -> dict[str, Function]:
         """By new name, the functions whose old name nothing uses any more. A method must stay in its class."""
         return {
             name: old
-            for old in self._displaced(0).values()
-            for name, new in self._displaced(1).items()
+            for old in self._removed.values()
+            for name, new in self._added.items()
             if old.digest == new.digest and old.name != name
             if self._is_gone(old.class_name) or (old.class_name == new.class_name and not self._is_called(old))
         }
 
     def _of_functions(self, path: str, old: Source, new: Source) -> Iterator[Edit]:
-        removed, renamed = self._displaced(0), self._renamed()
+        removed, renamed = self._removed, self._renamed
         for name, function in new.functions.items():
             earlier = old.functions.get(name) or renamed.get(name) or removed.get(name)
             if not (earlier and earlier.digest == function.digest):
                 yield from _in_function(path, earlier, function)
-        living = {*new.functions, *self._displaced(1), *(function.name for function in renamed.values())}
+        living = {*new.functions, *self._added, *(function.name for function in renamed.values())}
         for name, function in old.functions.items():
             is_registered = not all(map(_REGISTERS_NOTHING.match, function.decorators))
             if function.statements and name not in living and (is_registered or self._is_called(function)):
                 entry = Place(path, function, function.statements[0])
-                yield Edit(at=SourceLine(path, function.line), function=name, at_base=[entry])
+                yield Edit(
+                    at=SourceLine(path, function.line), function=name, at_base=[entry], shows_where_it_runs=False
+                )
 
     def _is_named(self, name: str) -> bool:
         """Anywhere in the checked code at head."""
@@ -172,7 +185,7 @@ class Edits:
         def bound(source: Source) -> set[str]:
             return {name for statement in source.outside if statement.is_import for name in statement.binds}
 
-        moved = self._displaced(0).keys() & self._displaced(1).keys()
+        moved = self._removed.keys() & self._added.keys()
         rebound = (bound(old) & bound(new)) - moved
         before, after = texts(0), texts(1)
         changed = [s for s in new.outside if s.text not in before and (not s.is_import or s.binds & rebound)]
@@ -262,6 +275,23 @@ class Edits:
             for statement in function.statements
             if name in statement.words
         )
+
+    def is_unused(self, function: str, callers: frozenset[str] = frozenset()) -> bool:
+        """Whether it is a new function that only others of its kind call, so that no case could reach it."""
+        if "." in function or function not in self._added or self._added[function].decorators:
+            return False
+        sources = [source for _, source in self._sources_naming(function, DISTRIBUTED_CODE)]
+        if any({function, f".{function}"} & (own.reads | own.binds) for source in sources for own in source.outside):
+            return False
+        users = {place.function.name for place in self.mentions(function)} - callers - {function}
+        return all(self.is_unused(user, callers | {function}) for user in users)
+
+    def is_imported_by_unmarked_code(self, name: str) -> bool:
+        """Its readers there are not watched."""
+        sources = (
+            own for path, own in self._sources_naming(name, DISTRIBUTED_CODE) if not path.startswith(self._marked)
+        )
+        return any(own.is_import and name in own.binds for source in sources for own in source.outside)
 
     def outside_readers(self, name: str) -> list[Outside]:
         """The statements at head that read a name on import."""

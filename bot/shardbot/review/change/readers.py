@@ -1,6 +1,7 @@
 """Which statements of a function can read the value that another assigns."""
 
 import ast
+import functools
 
 from shardbot.review.change.statements import Function, Statement
 
@@ -25,6 +26,7 @@ def _readers_of(name: str, writer: Statement, function: Function) -> list[Statem
     return [own for own in found if name in own.reads and own.nesting[: len(writer.nesting)] == writer.nesting]
 
 
+@functools.lru_cache(maxsize=4096)
 def local_readers(writer: Statement, function: Function) -> list[Statement]:
     """Empty unless it only assigns variables of its own function."""
     declarations = (own.node for own in function.statements if isinstance(own.node, ast.Global | ast.Nonlocal))

@@ -5,7 +5,6 @@ import copy
 import functools
 import re
 import zlib
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -35,8 +34,6 @@ class Statement:
     text: str
     blocks: tuple[Block, ...] = ()
     """Those that it is in, within its outermost function."""
-    key: str = ""
-    """The same in any version of the file in which its function has this statement."""
 
     @property
     def line(self) -> int:
@@ -168,11 +165,7 @@ def _within(node: ast.AST, blocks: tuple[Block, ...]) -> Iterator[tuple[ast.stmt
 
 
 def _function(node: ast.FunctionDef, name: str) -> Function:
-    statements, seen = [], Counter[str]()
-    for statement, blocks in _within(node, ()):
-        seen[text := _own_text(statement)] += 1
-        key = f"{name}:{zlib.crc32(text.encode()):x}:{seen[text]}"
-        statements.append(Statement(_without_blocks(statement), text, blocks, key))
+    statements = [Statement(_without_blocks(own), _own_text(own), blocks) for own, blocks in _within(node, ())]
     lines = range(
         min([node.lineno, *(own.lineno for own in node.decorator_list)]), (node.end_lineno or node.lineno) + 1
     )

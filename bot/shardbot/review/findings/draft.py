@@ -9,8 +9,8 @@ from shardbot.reports.verdict import decide
 from shardbot.review.findings.faults import Faults
 from shardbot.review.findings.rows import missing_rules, refusals, row
 from shardbot.review.findings.rule_changes import rule_changes
-from shardbot.review.planning.budget import Target
 from shardbot.review.planning.subjects import Subjects
+from shardbot.review.planning.target import Target
 from shardbot.review.running.results import SubjectResults
 from shardbot.runner.server import TaskFailed
 from shardbot_validator.protocol.names import packet
@@ -52,7 +52,9 @@ class Draft:
         self.rule_changes += rule_changes(name, own, losses_block=self.options.losses_block)
         self.run = replace(self.run, op_seconds=self.run.op_seconds | {name: round(own.seconds, 2)})
         cases, planned = self.effort.cases + len(own.head.results), self.effort.planned_cases + own.planned
-        self.effort = replace(self.effort, cases=cases, planned_cases=planned)
+        self.effort = replace(
+            self.effort, cases=cases, decisions=self.effort.decisions + own.settled, planned_cases=planned
+        )
 
     def add_subjects(
         self, targets: list[Target], results: Mapping[str, SubjectResults], faults: Faults, subjects: Subjects

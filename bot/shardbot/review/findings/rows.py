@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from shardbot.digests import digest
 from shardbot.review.findings.grid import grid
-from shardbot.review.planning.budget import Target
 from shardbot.review.planning.subjects import Origin
+from shardbot.review.planning.target import Target
 from shardbot.review.running.results import OnOneTree, SubjectResults
 from shardbot_validator.protocol.report.findings import (
     Counts,
@@ -92,7 +92,7 @@ def missing_rules(name: str, origin: Origin, own: SubjectResults, *, is_diff: bo
 
 
 def _why_not_checked(side: OnOneTree, own: SubjectResults) -> str | None:
-    if any(result.compared for result in side.results.values()):
+    if own.decided_alike or any(result.compared for result in side.results.values()):
         return None
     if own.why_incomplete:
         return own.why_incomplete
@@ -133,6 +133,7 @@ def row(target: Target, own: SubjectResults, findings: list[Finding], *, is_diff
         not_checked=None if is_result else _why_not_checked(own.head, own),
         lost=_why_incomplete(own),
         cases=len(own.head.results),
+        decisions=own.settled,
         stood_in=target.subject.workload.has_a_stand_in and bool(own.head.results),
         unconfirmed=sum(found.kind == "unconfirmed" for found in findings),
         base=_counts(own.base, at_base) if is_diff else None,

@@ -1,20 +1,26 @@
 """Spends a budget on the subjects that a change may affect. It counts cases and never reads a clock.
 
-Subjects that take the same path through the change form a group. Every group gets its turn, its first member the
-most, so one case for each path runs before a second of any. What a round shows to be far from the change gets less.
+First each subject gets the step that it is owed. The rest goes, round by round, to those that the steps so far show to
+be nearest to the change. Subjects that take the same path through it queue together, so one case for each path runs
+before a second of any.
 """
 
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import Protocol
 
-from shardbot.review.planning.subjects import Subject
+from shardbot.review.planning.target import Seen, Target
+from shardbot_validator.protocol.subjects import is_op
 
-MISSES_THE_EDIT = 0.4
-"""The share of its turns that a subject keeps if its cases enter an edited function and miss the edit."""
+# Closeness: what a subject's weight is multiplied by, once its cases have run.
+_STANDS_OUT = 4
+_MISSES_THE_EDIT = 0.4
 _MISSES_THE_FUNCTION = 0.05
+_SEARCHING = {"op": 0.25, "other": 2}
+"""For scouts, while some edited function has had no effect. The later cases of an op seldom reach other code."""
+_FEW_SUBJECTS = 12
 _EARNS_ITS_OWN_QUEUE = 0.4
 """Subjects of less weight share one, whatever paths they take."""
 _SLOW_STEP_MILLISECONDS = 500
@@ -22,72 +28,70 @@ _SLOW_STEP_MILLISECONDS = 500
 _ROUND_SHARES = (0.125, 0.125, 0.25, 0.5)
 """Early rounds are short, so that a fault is shown soon."""
 _MOST_FOR_ONE_SUBJECT = 0.125
-"""Of the budget, at weight 1. So a narrow change leaves most of the budget unspent."""
+"""Of the budget, at weight 1."""
+_KEPT_FOR_THE_NEAREST = 0.25
+"""Of the budget, however many first steps are owed."""
+
+Round = dict[Target, range]
+"""For each target, positions in its plan."""
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Target:
-    """A subject to check, and how it is tied to the change."""
-
-    subject: Subject
-    why: str | None = None
-    weight: float = 1
-    closeness: float = 1
-    group: tuple[object, ...] = ()
-    required_by: str | None = None
-    at_least_one_step: bool = False
-    needs_no_line: bool = False
-    """It is affected whichever lines its cases execute."""
-    order: list[int] | None = None
-    """Which steps of its plan to run, if not all in turn."""
+class Progress(Protocol):
+    def seen(self, subject: str) -> Seen | None: ...
 
     @property
-    def every_step(self) -> list[int]:
-        return list(range(math.ceil(self.subject.workload.cases / self.subject.workload.step)))
-
-    @property
-    def step_milliseconds(self) -> int:
-        return self.subject.workload.step * self.subject.workload.milliseconds
-
-
-@dataclass(frozen=True, kw_only=True)
-class Seen:
-    """What a subject's cases have done so far."""
-
-    plan_length: int
-    path: frozenset[int] = frozenset()
-    """The watched lines that they executed."""
-    missed_every_edit: bool = False
-
-
-Round = dict[Target, list[int]]
+    def covers_the_change(self) -> bool: ...
 
 
 class _Turns:
     """One target's place in the schedule."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.closeness = target, target.closeness
-        self.steps = target.every_step if target.order is None else target.order
-        self.taken, self.path = 0, frozenset[int]()
+        self.target, self.taken, self.spent = target, 0, 0.0
+        self.seen, self.closeness = Seen(plan_length=target.subject.workload.cases), 1.0
+        self.plan_length = self.seen.plan_length
 
     @property
     def are_left(self) -> bool:
-        return self.taken < len(self.steps)
+        return self.taken < self.plan_length
 
-    def take(self) -> int:
-        self.taken += 1
-        return self.steps[self.taken - 1]
+    @property
+    def milliseconds(self) -> float:
+        return self.target.milliseconds(reaches_the_change=self.seen.executed_an_edit or self.target.needs_no_line)
+
+    def take(self, chosen: Round) -> float:
+        start = chosen[self.target].start if self.target in chosen else self.taken
+        self.taken += self.target.subject.workload.step
+        self.spent += self.milliseconds
+        chosen[self.target] = range(start, self.taken)
+        return self.milliseconds
 
     def due_at(self, weight: float) -> float:
-        is_owed = self.target.at_least_one_step and not self.taken
-        return 0 if is_owed else (self.taken + 1) * self.target.step_milliseconds / weight
+        return (self.spent + self.milliseconds) / weight
 
-    def learn(self, seen: Seen) -> None:
-        self.steps = [step for step in self.steps if step * self.target.subject.workload.step < seen.plan_length]
-        self.path, self.closeness = seen.path, 1
-        if seen.missed_every_edit and not self.target.needs_no_line:
-            self.closeness = MISSES_THE_EDIT if seen.path else _MISSES_THE_FUNCTION
+    def closeness_from(self, *, is_rare: bool, is_covered: bool) -> float:
+        target, seen = self.target, self.seen
+        if seen.decides_differently or (seen.executed_an_edit and is_rare):
+            return _STANDS_OUT
+        if seen.executed_an_edit or target.needs_no_line:
+            return 1
+        if seen.path:
+            return _MISSES_THE_EDIT if is_covered else _STANDS_OUT
+        if target.is_a_scout and not is_covered:
+            return _SEARCHING["op" if is_op(target.subject.name) else "other"]
+        return _MISSES_THE_FUNCTION
+
+
+def _learn(everyone: list[_Turns], progress: Progress) -> None:
+    own = {turns: seen for turns in everyone if (seen := progress.seen(turns.target.subject.name))}
+    is_rare = sum(seen.executed_an_edit for seen in own.values()) <= _FEW_SUBJECTS < len(own)
+    by_name = {turns.target.subject.name: seen for turns, seen in own.items()}
+    is_covered = progress.covers_the_change
+    for turns in everyone:
+        turns.seen = own.get(turns) or by_name.get(turns.target.like or "") or turns.seen
+        turns.plan_length = own[turns].plan_length if turns in own else turns.plan_length
+        if turns in own or turns.target.is_a_scout:
+            turns.closeness = turns.closeness_from(is_rare=is_rare, is_covered=is_covered)
 
 
 def _weights(everyone: list[_Turns]) -> Iterator[float]:
@@ -95,10 +99,10 @@ def _weights(everyone: list[_Turns]) -> Iterator[float]:
     for turns in everyone:
         target = turns.target
         has_own_queue = target.weight >= _EARNS_ITS_OWN_QUEUE
-        queue = target.group, turns.path if has_own_queue else frozenset()
+        queue = target.group, turns.seen.path if has_own_queue else frozenset(), turns.closeness
         queued[queue] += 1
         place = queued[queue] if has_own_queue else math.sqrt(queued[queue])
-        slowness = math.sqrt(max(1, target.step_milliseconds / _SLOW_STEP_MILLISECONDS))
+        slowness = math.sqrt(max(1, turns.milliseconds / _SLOW_STEP_MILLISECONDS))
         yield target.weight * turns.closeness * slowness / place
 
 
@@ -106,40 +110,52 @@ def _round(everyone: list[_Turns], milliseconds: float, most_for_one: float) -> 
     weights, chosen = list(_weights(everyone)), Round()
     queue = [(turns.due_at(weights[at]), at) for at, turns in enumerate(everyone) if turns.are_left]
     heapq.heapify(queue)
-    while queue:
+    while queue and milliseconds > 0:
         due, at = heapq.heappop(queue)
-        is_worth_it = due <= most_for_one or not any(turns.taken for turns in everyone)
-        if due > 0 and not (milliseconds > 0 and is_worth_it):
+        if due > most_for_one and any(turns.taken for turns in everyone):
             break
-        turns = everyone[at]
-        chosen.setdefault(turns.target, []).append(turns.take())
-        milliseconds -= turns.target.step_milliseconds
-        if turns.are_left:
-            heapq.heappush(queue, (turns.due_at(weights[at]), at))
+        milliseconds -= everyone[at].take(chosen)
+        if everyone[at].are_left:
+            heapq.heappush(queue, (everyone[at].due_at(weights[at]), at))
     return chosen
 
 
-def within_budget(
-    targets: list[Target], seconds: float, seen: Callable[[Target], Seen] | None = None
-) -> Iterator[Round]:
-    """Each round is chosen by what is `seen` once the one before has run."""
-    everyone, allowed, spent = list(map(_Turns, targets)), 0.0, 0.0
-    for share in _ROUND_SHARES:
-        allowed += share * seconds * 1000
-        if chosen := _round(everyone, allowed - spent, _MOST_FOR_ONE_SUBJECT * seconds * 1000):
-            spent += sum(len(steps) * target.step_milliseconds for target, steps in chosen.items())
+def _owed(everyone: list[_Turns], milliseconds: float) -> Iterator[Round]:
+    """The weightiest come first, in rounds that double."""
+    chosen, left = Round(), milliseconds
+    for turns in sorted(everyone, key=lambda turns: -turns.target.weight):
+        left -= turns.take(chosen) if turns.target.at_least_one_step else 0
+        if left <= 0:
             yield chosen
-        for turns in everyone:
-            if seen and turns.target in chosen:
-                turns.learn(seen(turns.target))
+            milliseconds *= 2
+            chosen, left = Round(), milliseconds
+    yield from [chosen] if chosen else ()
+
+
+def within_budget(targets: list[Target], seconds: float, progress: Progress | None = None) -> Iterator[Round]:
+    """Each round is chosen by the `progress` that the one before has made."""
+    everyone, budget = list(map(_Turns, targets)), seconds * 1000
+    yield from _owed(everyone, _ROUND_SHARES[0] * budget)
+    allowed = sum(turns.spent for turns in everyone)
+    rest = max(budget - allowed, _KEPT_FOR_THE_NEAREST * budget)
+    for share in _ROUND_SHARES:
+        if progress:
+            _learn(everyone, progress)
+        allowed += share * rest
+        if chosen := _round(everyone, allowed - sum(turns.spent for turns in everyone), _MOST_FOR_ONE_SUBJECT * budget):
+            yield chosen
 
 
 def spread_evenly(targets: list[Target], seconds: float) -> Round:
-    return _round(list(map(_Turns, targets)), seconds * 1000, math.inf)
+    """Each gets at least one step."""
+    everyone, first = list(map(_Turns, targets)), Round()
+    spent = sum(turns.take(first) for turns in everyone)
+    _round(everyone, seconds * 1000 - spent, math.inf)
+    return {turns.target: range(turns.taken) for turns in everyone}
 
 
 def whole(targets: list[Target]) -> Round:
-    return {target: target.every_step for target in targets}
+    return {target: range(target.subject.workload.cases) for target in targets}
 
 
 def in_part(targets: list[Target], part: tuple[int, int]) -> list[Target]:

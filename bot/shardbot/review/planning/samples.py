@@ -16,9 +16,9 @@ from shardbot.options import Options
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
-from shardbot.runner.server import Server, ServerEnded, TaskFailed, parse, start_server
-from shardbot.trees.overlay import Tree, lay_out
-from shardbot_validator.protocol.checked_code import CHECKED_CODE
+from shardbot.runner.server import Server, ServerEnded, TaskFailed, parse
+from shardbot.runner.shared_import import SharedImport
+from shardbot.trees.overlay import EDITED_IN_PLACE, Tree, lay_out
 from shardbot_validator.protocol.names import family
 from shardbot_validator.protocol.results import Json, RecordedCalls
 from shardbot_validator.protocol.scope import Scope
@@ -35,8 +35,10 @@ _MAX_CALLS_PER_OP = 60
 class Samples:
     """Not thread-safe, but for `server`. Its methods raise TaskFailed if OpInfo does not import."""
 
-    def __init__(self, tree: Tree, options: Options, host: Host, stack: contextlib.ExitStack) -> None:
-        self._tree, self._host, self._stack = tree, host, stack
+    def __init__(
+        self, tree: Tree, options: Options, host: Host, torch: SharedImport, stack: contextlib.ExitStack
+    ) -> None:
+        self._tree, self._host, self._torch, self._stack = tree, host, torch, stack
         self._cache = Cache(host.cache, LoadOpInfos, Record)
         asked = options.scope
         self._are_varied = asked.profile.varies_samples
@@ -53,7 +55,7 @@ class Samples:
     def server(self) -> Server:
         with self._starting:
             if self._server is None:
-                self._server = self._stack.enter_context(start_server(self._tree, self._host))
+                self._server = self._stack.enter_context(self._torch.start(self._tree))
                 self._server.run(LoadPlanner())
         return self._server
 
@@ -64,7 +66,7 @@ class Samples:
 
     @property
     def _plain_torch(self) -> object:
-        return self._tree.key("torch/", without=CHECKED_CODE)
+        return self._tree.key("torch/", without=EDITED_IN_PLACE)
 
     def _read_opinfos(self) -> dict[str, list[str]]:
         if (stored := self._cache.get(key := ("opinfos", self._plain_torch))) is None:
@@ -188,12 +190,12 @@ class Samples:
 
 
 @contextlib.contextmanager
-def open_samples(tree: Tree, options: Options, host: Host) -> Iterator[Samples]:
+def open_samples(tree: Tree, options: Options, host: Host, torch: SharedImport) -> Iterator[Samples]:
     outside = {
         path: file
         for path, file in tree.files.items()
-        if path.startswith("torch/") and not path.startswith(CHECKED_CODE)
+        if path.startswith("torch/") and not path.startswith(EDITED_IN_PLACE)
     }
     files = {path: content for path, content in outside.items() if content is not None}
     with contextlib.ExitStack() as stack:
-        yield Samples(stack.enter_context(lay_out(tree.build, files, deleted=outside)), options, host, stack)
+        yield Samples(stack.enter_context(lay_out(tree.build, files, deleted=outside)), options, host, torch, stack)

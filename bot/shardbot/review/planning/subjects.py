@@ -12,13 +12,13 @@ from shardbot_validator.protocol.report.findings import SourceLine
 from shardbot_validator.protocol.results import Registry
 from shardbot_validator.protocol.subjects import OPERATIONS, Workload
 
-_FUNCTIONAL = Workload(cases=720)
-_POINTWISE_OR_VARIANT = Workload(cases=288)
-_POINTWISE_VARIANT = Workload(cases=96)
+_FUNCTIONAL = Workload(cases=2400, step=12)
+_POINTWISE_OR_VARIANT = Workload(cases=480, step=12)
+_POINTWISE_VARIANT = Workload(cases=120, step=6)
 """In-place, `out=` and foreach overloads share the functional overload's rule."""
-_DECOMPOSED = Workload(cases=168, milliseconds=40)
-"""DTensor derives its rule anew for each call, at great cost."""
-_STOOD_IN_FOR = Workload(cases=600, milliseconds=24, has_a_stand_in=True)
+_DECOMPOSED = Workload(cases=168, step=12, milliseconds=40, is_derived=True)
+_STOOD_IN_FOR = Workload(cases=600, step=12, milliseconds=24, has_a_stand_in=True)
+_NEEDING_CUDA = Workload(cases=288, needs_cuda=True)
 _EVERY_SAMPLE = Workload(cases=1_000_000, step=1_000_000)
 
 
@@ -65,7 +65,7 @@ class Subjects:
 
     def _workload(self, op: str) -> Workload:
         if op in self._need_cuda:
-            return Workload(cases=_POINTWISE_OR_VARIANT.cases, needs_cuda=True)
+            return _NEEDING_CUDA
         if not self._profile.varies_samples:
             return _EVERY_SAMPLE
         if op in self._stood_in_for:

@@ -2,36 +2,46 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 
 from shardbot.review.change.coverage import NO_EDITS, Coverage, Executed
-from shardbot.review.planning.budget import Round, Seen, Target, whole
+from shardbot.review.planning.budget import Round, whole
 from shardbot.review.planning.plans import Planner
-from shardbot.review.running.batches import check_all
+from shardbot.review.planning.target import Seen, Target
+from shardbot.review.running.batches import CASES_PER_TASK, check_all, decide_all
 from shardbot.review.running.gpu import share_for_the_gpu
 from shardbot.review.running.results import SubjectResults
-from shardbot.review.running.stored_results import StoredResults
+from shardbot.review.running.sieve import Picked, Sieve
+from shardbot.review.running.stored_answers import Answer, StoredAnswers
 from shardbot.review.running.trees import Trees
 from shardbot.runner.pool import each_done
 from shardbot.runner.server import TaskFailed
-from shardbot.runner.validator import Validator
 from shardbot_validator.protocol.report.findings import NEEDS_CUDA
-from shardbot_validator.protocol.results import Cases, Checked, Plan
+from shardbot_validator.protocol.results import CaseResult, Cases, Checked, Decided, Plan
 from shardbot_validator.protocol.subjects import is_op
 from shardbot_validator.protocol.tasks import FindMissing
 
-_PLAN_LENGTHS = (24, 192)
+_PLAN_LENGTHS = (6, 12, 48, 192, 768)
 """Plans are made, and cached, at these lengths or whole."""
+_ENOUGH_FOR_A_REPORT = 480
+"""Of an op's plan. More would seldom change its row, only find a rarer fault."""
 _MUTATION_ROUNDS, _MUTATED_SUBJECTS, _NEAREST_KEPT = 3, 3, 6
 _MUTANTS_MILLISECONDS = 1000
 
 
-def _plan_length(target: Target, steps: list[int]) -> int:
+def _plan_length(target: Target, needed: int) -> int:
     name, workload = target.subject.name, target.subject.workload
-    needed = (max(steps) + 1) * workload.step
     return min([workload.cases, *(length for length in _PLAN_LENGTHS if needed <= length and is_op(name))])
+
+
+def _unasked(target: Target, cases: Cases) -> tuple[Target, Cases, Picked]:
+    """With no decisions to go by, only a scout's lines can show that the base would do the same."""
+    return target, cases, Picked(on_both=set() if target.is_a_scout else {case["id"] for case in cases.cases})
+
+
+def _only(cases: Cases, names: Container[str]) -> Cases:
+    return cases.only(case for case in cases.cases if case["id"] in names)
 
 
 @dataclass(kw_only=True)
@@ -39,24 +49,27 @@ class Checker:
     trees: Trees
     planner: Planner
     coverage: Coverage = NO_EDITS
-    stored: StoredResults | None = None
+    stored: StoredAnswers | None = None
     by_subject: dict[str, SubjectResults] = field(default_factory=dict)
     executed_at_head: Executed = field(default_factory=Executed)
     executed_at_base: Executed = field(default_factory=Executed)
     notes: list[str] = field(default_factory=list)
+    blocking: set[str] = field(default_factory=set)
+    """The subjects that are known to block."""
     _unplanned: set[str] = field(default_factory=set)
+    _sieve: Sieve = field(default_factory=Sieve)
 
     def _plans(self, chosen: Round) -> dict[str, Plan | TaskFailed]:
-        counts = {target.subject.name: _plan_length(target, steps) for target, steps in chosen.items()}
+        counts = {target.subject.name: _plan_length(target, span.stop) for target, span in chosen.items()}
         on_cuda = {t.subject.name: counts.pop(t.subject.name) for t in chosen if t.subject.workload.needs_cuda}
         if self.trees.head.gpu:
             return self.planner.plan(counts) | self.planner.plan(on_cuda, "cuda")
         unplanned = {name: Plan(cases=Cases(subject=name), why_empty=NEEDS_CUDA) for name in on_cuda}
         return self.planner.plan(counts) | unplanned
 
-    def _steps(self, chosen: Round) -> Iterator[Cases]:
+    def _planned(self, chosen: Round) -> Iterator[tuple[Target, Cases]]:
         plans = self._plans(chosen)
-        for target, steps in chosen.items():
+        for target, span in chosen.items():
             workload, plan = target.subject.workload, plans[target.subject.name]
             own = self.by_subject.setdefault(target.subject.name, SubjectResults())
             if isinstance(plan, TaskFailed):
@@ -66,28 +79,52 @@ class Checker:
             cases = plan.cases.cases[: workload.cases]
             own.planned, own.why_empty = len(cases) if plan.is_whole else workload.cases, plan.why_empty
             own.input_names = plan.input_names
-            for step in steps:
-                if some := cases[step * workload.step : (step + 1) * workload.step]:
-                    own.ran += len(some)
-                    yield plan.cases.only(some)
+            cases = cases[span.start : span.stop]
+            own.ran += len(cases)
+            size = max(workload.step, CASES_PER_TASK) if target.is_asked_first else workload.step
+            yield from ((target, plan.cases.only(cases[at : at + size])) for at in range(0, len(cases), size))
 
-    def _on_base(self, base: Validator, work: list[Cases]) -> list[Checked | TaskFailed]:
-        scope, host, how = self.planner.scope, self.planner.host, (self.planner.scope, base.speed_ups)
-        # Only a run can show that the base executes the statements that the head deletes.
-        stored = None if self.coverage.watched_at_base else self.stored
-        found: list[Checked | TaskFailed | None] = [stored.get(cases, how) if stored else None for cases in work]
-        missing = [position for position, checked in enumerate(found) if checked is None]
-        fresh = check_all(
-            base, [work[at] for at in missing], scope, self.coverage.watched_at_base, host, "Checking the base"
+    def _of_the_base(
+        self, kind: type[Answer], work: list[Cases], ask: Callable[[list[Cases]], list[Answer | TaskFailed]]
+    ) -> list[Answer | TaskFailed]:
+        how = self.planner.scope, self.trees.each[0].speed_ups, self.coverage.watched_at_base
+        return self.stored.through(kind, work, how, ask) if self.stored else ask(work)
+
+    def _decisions(
+        self, work: list[tuple[Target, Cases]]
+    ) -> Iterator[tuple[Decided | TaskFailed, Decided | TaskFailed]]:
+        """At head and at base. The base is asked only about the subjects that the change may have touched."""
+        host, coverage, base = self.planner.host, self.coverage, self.trees.base
+        at_head = decide_all(self.trees.head, [cases for _, cases in work], coverage.watched, host, "Deciding")
+        touched = {
+            target
+            for (target, _), decided in zip(work, at_head, strict=True)
+            if target.needs_no_line
+            or coverage.watched_at_base
+            or coverage.carrying_out is None
+            or (isinstance(decided, Decided) and any(own.watched for own in decided.by_case.values()))
+        }
+        if base is None:
+            return zip(at_head, at_head, strict=True)
+        ask = functools.partial(
+            decide_all, base, watched=coverage.watched_at_base, host=host, stage="Deciding at the base"
         )
-        executed: dict[str, set[str]] = {}  # Steps share propagation, so each depends on all that its subject ran.
-        for position, checked in zip(missing, fresh, strict=True):
-            found[position] = checked
-            executed.setdefault(work[position].subject, set()).update(getattr(checked, "executed", ()))
-        for position, checked in zip(missing, fresh, strict=True):
-            if self.stored and isinstance(checked, Checked):
-                self.stored.put(work[position], how, checked, executed[work[position].subject])
-        return [checked for checked in found if checked is not None]
+        at_base = iter(self._of_the_base(Decided, [cases for target, cases in work if target in touched], ask))
+        return (
+            (own, next(at_base) if target in touched else own) for (target, _), own in zip(work, at_head, strict=True)
+        )
+
+    def _sieved(self, work: list[tuple[Target, Cases]]) -> Iterator[tuple[Target, Cases, Picked]]:
+        for (target, cases), (at_head, at_base) in zip(work, self._decisions(work), strict=True):
+            own = self.by_subject[cases.subject]
+            if isinstance(at_head, TaskFailed):
+                own.why_incomplete = own.why_incomplete or str(at_head)
+            elif isinstance(at_base, TaskFailed):
+                own.why_incomplete = own.why_incomplete or f"on the base: {at_base}"
+            else:
+                picked = self._sieve.pick(target, at_head, at_base, own)
+                own.why_empty = own.why_empty or "DTensor refuses every case that it was asked about"
+                yield target, _only(cases, picked.on_both | picked.at_head), picked
 
     def _keep(self, cases: Cases, checked: Checked | TaskFailed, *, at_head: bool) -> None:
         own, where = self.by_subject[cases.subject], "" if at_head else "on the base: "
@@ -109,16 +146,36 @@ class Checker:
                 own.nearest.append((len(result.watched), cases.only([by_id[result.id]])))
         own.nearest = sorted(own.nearest, key=lambda entry: -entry[0])[:_NEAREST_KEPT]
 
-    def _run(self, work: list[Cases]) -> None:
-        scope, host, base = self.planner.scope, self.planner.host, self.trees.base
-        with ThreadPoolExecutor(1) as beside:
-            later = base and beside.submit(self._on_base, base, work)
-            at_head = check_all(self.trees.head, work, scope, self.coverage.watched, host, "Checking")
-        for cases, checked in zip(work, at_head, strict=True):
+    def _may_differ(self, target: Target, picked: Picked, result: CaseResult) -> bool:
+        if result.id in picked.on_both or result.status in ("incorrect", "crashes", "no result"):
+            return True
+        return self.coverage.is_carried_out_otherwise(result) or (
+            target.needs_no_line and not self.coverage.only_decides
+        )
+
+    def _run(self, work: list[tuple[Target, Cases, Picked]]) -> None:
+        """The head comes first, and says which cases the base must run. It gives the head's result in the others."""
+        scope, host, base, coverage = self.planner.scope, self.planner.host, self.trees.base, self.coverage
+        at_head = check_all(self.trees.head, [cases for _, cases, _ in work], scope, coverage.watched, host, "Checking")
+        for_the_base = []
+        for (target, cases, picked), checked in zip(work, at_head, strict=True):
+            if isinstance(checked, Checked) and target.is_a_scout and coverage.carrying_out is not None:
+                checked = replace(
+                    checked, results=[own for own in checked.results if own.watched or own.status == "no result"]
+                )
             self._keep(cases, checked, at_head=True)
-        for cases, checked in zip(work, later.result(), strict=True) if later else ():
-            self._keep(cases, checked, at_head=False)
-        for cases in work:
+            if base and isinstance(checked, Checked):
+                differing = {own.id for own in checked.results if self._may_differ(target, picked, own)}
+                same = [replace(own, watched=[]) for own in checked.results if own.id not in differing]
+                self._keep(cases, Checked(results=same), at_head=False)
+                for_the_base += [_only(cases, differing)] if differing else []
+        if base:
+            ask = functools.partial(
+                check_all, base, scope=scope, watched=coverage.watched_at_base, host=host, stage="Checking the base"
+            )
+            for cases, checked in zip(for_the_base, self._of_the_base(Checked, for_the_base, ask), strict=True):
+                self._keep(cases, checked, at_head=False)
+        for _, cases, _ in work:
             self._note_the_compared(cases)
 
     def _note_the_compared(self, cases: Cases) -> None:
@@ -134,20 +191,40 @@ class Checker:
                 executed.by_compared_cases.add(frozenset(watched[at] for at in result.watched if at < len(watched)))
 
     def run(self, chosen: Round) -> None:
-        work = list(self._steps(chosen))
-        self._run(work)
+        planned = list(self._planned(chosen))
+        can_ask = self.planner.scope.profile.varies_samples and all(tree.can_decide for tree in self.trees.each)
+        work = list(self._sieved([(own, cases) for own, cases in planned if can_ask and own.is_asked_first]))
+        work += [_unasked(own, cases) for own, cases in planned if not (can_ask and own.is_asked_first)]
+        self._run(work := [(target, cases, picked) for target, cases, picked in work if cases.cases])
         if self.trees.head.gpu:
-            stood_in_for = {target.subject.name for target in chosen if target.subject.workload.has_a_stand_in}
-            self._run(list(share_for_the_gpu(work, self.by_subject, stood_in_for)))
+            targets = {target.subject.name: target for target in chosen}
+            stood_in_for = {name for name, target in targets.items() if target.subject.workload.has_a_stand_in}
+            share = share_for_the_gpu([cases for _, cases, _ in work], self.by_subject, stood_in_for)
+            self._run([_unasked(targets[cases.subject], cases) for cases in share])
 
-    def seen(self, target: Target) -> Seen:
-        own, edited = self.by_subject[target.subject.name], self.coverage.edited
-        path = frozenset(line for result in own.head.results.values() for line in result.watched)
+    def seen(self, subject: str) -> Seen | None:
+        if (own := self.by_subject.get(subject)) is None:
+            return None
+        path = frozenset(line for result in own.head.results.values() for line in result.watched) | own.asked_lines
+        length = min(own.planned, _ENOUGH_FOR_A_REPORT) if subject in self.blocking else own.planned
+        ran_a_deletion = any(result.watched for result in own.base.results.values())
         return Seen(
-            plan_length=0 if target.subject.name in self._unplanned else own.planned,
+            plan_length=0 if subject in self._unplanned else length,
             path=path,
-            missed_every_edit=bool(edited) and not any(line < edited for line in path),
+            executed_an_edit=ran_a_deletion or any(line < self.coverage.edited for line in path),
+            decides_differently=own.decides_differently,
         )
+
+    def would_reach_the_change(self, target: Target) -> bool:
+        """Of one that has not run."""
+        return not target.is_a_scout or bool((seen := self.seen(target.like or "")) and seen.path)
+
+    @property
+    def covers_the_change(self) -> bool:
+        checked = self.by_subject.keys()
+        return not self.coverage.gaps(
+            self.executed_at_head, self.executed_at_base, checked=checked, refused=set()
+        ).uncovered
 
     def _has_unreached_edits(self) -> bool:
         edits = (edit for edit in self.coverage.by_cases if edit.at_head)
@@ -170,10 +247,12 @@ class Checker:
     def mutate_toward_the_unreached(self, targets: list[Target]) -> Iterator[None]:
         """Varies the cases that came nearest to an edited statement that none has executed. Yields after each round."""
         near = [target for target in targets if (own := self.by_subject.get(target.subject.name)) and own.nearest]
-        nearest = sorted(near, key=lambda target: -len(self.seen(target).path))[:_MUTATED_SUBJECTS]
+        nearest = sorted(near, key=lambda target: -self.by_subject[target.subject.name].nearest[0][0])[
+            :_MUTATED_SUBJECTS
+        ]
         for seed in range(self.planner.scope.seed, self.planner.scope.seed + _MUTATION_ROUNDS):
             if nearest and self._has_unreached_edits():
-                self._run([cases for target in nearest for cases in self._mutants(target, seed)])
+                self._run([_unasked(target, cases) for target in nearest for cases in self._mutants(target, seed)])
                 yield
 
     def _search(self, own: SubjectResults, plan: Cases) -> None:
@@ -184,22 +263,21 @@ class Checker:
 
         try:
             own.head.missing, own.base.missing = (
-                missing(tuple(name for name, result in side.results.items() if result.lacks_a_rule))
-                for side in (own.head, own.base)
+                missing(tuple(sorted(own.lacking_a_rule(side)))) for side in (own.head, own.base)
             )
         except TaskFailed as failure:
             self.notes.append(f"The search for missing rules of {plan.subject} failed: {failure}")
 
     def find_missing_rules(self, targets: list[Target]) -> None:
-        """Only where the whole plan ran: a rule must hold on every call."""
-        ran_whole = [
+        """A rule must hold on every call of the whole plan, though less of it may have run."""
+        ran_enough = [
             target
             for target in targets
             if is_op(name := target.subject.name) and (own := self.by_subject.get(name))
-            if 0 < own.planned <= own.ran and not own.why_incomplete
+            if 0 < min(own.planned, _ENOUGH_FOR_A_REPORT) <= own.ran and target.runs_values and not own.why_incomplete
         ]
-        plans = self._plans(whole(ran_whole))
-        longer = [t.subject for t in ran_whole if t.subject.cases_once_registered > t.subject.workload.cases]
+        plans = self._plans(whole(ran_enough))
+        longer = [t.subject for t in ran_enough if t.subject.cases_once_registered > t.subject.workload.cases]
         plans |= self.planner.plan({subject.name: subject.cases_once_registered for subject in longer})
         made = {name: plan.cases for name, plan in plans.items() if isinstance(plan, Plan)}
 
@@ -209,6 +287,9 @@ class Checker:
         list(each_done(search, list(made), "Looking for missing rules", self.planner.host))
 
     def hand_over(self, targets: list[Target]) -> dict[str, SubjectResults]:
-        """The results of those that have run, which it then lets go of."""
-        names = [target.subject.name for target in targets]
-        return {name: self.by_subject.pop(name) for name in names if name in self.by_subject}
+        """The results of those that have run, which it then lets go of. A scout that met no edit has none."""
+        ran = {target: own for target in targets if (own := self.by_subject.pop(target.subject.name, None))}
+        counts = (
+            target for target, own in ran.items() if not target.is_a_scout or own.head.results or own.why_incomplete
+        )
+        return {target.subject.name: ran[target] for target in counts}

@@ -23,7 +23,21 @@ class SubjectResults:
     input_names: list[str] = field(default_factory=list)
     planned: int = 0
     ran: int = 0
+    """How much of the plan was run, or decided."""
+    settled: int = 0
+    """The cases that their decisions made it needless to run."""
+    decided_alike: bool = False
+    """Whether both trees accept some case, and make the same of it."""
+    decides_differently: bool = False
+    asked_lines: set[int] = field(default_factory=set)
+    """The watched lines that deciding executed."""
+    stands_for: dict[str, str] = field(default_factory=dict)
+    """For a case that was not run, the one that redistributed its inputs in the same way."""
     why_empty: str | None = None
     why_incomplete: str | None = None
     """Why some planned work gave no result."""
     seconds: float = 0
+
+    def lacking_a_rule(self, side: OnOneTree) -> list[str]:
+        lacking = {name: None for name, result in side.results.items() if result.lacks_a_rule}
+        return [*lacking, *(name for name, first in self.stands_for.items() if first in lacking)]

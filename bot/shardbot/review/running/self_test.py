@@ -12,7 +12,7 @@ from shardbot.runner.validator import NEEDS_UPDATING, NeedsUpdating, Validator
 from shardbot_validator.protocol.checked_code import DTENSOR
 from shardbot_validator.protocol.results import Cases
 from shardbot_validator.protocol.scope import Device, Scope
-from shardbot_validator.protocol.tasks import Check, Confirm, DigestLoaded, PlanSelfTest, ProveBasics, WriteUp
+from shardbot_validator.protocol.tasks import Check, Confirm, Decide, DigestLoaded, PlanSelfTest, ProveBasics, WriteUp
 
 _SMALLEST_SHARE_KEPT = 0.5
 
@@ -56,16 +56,33 @@ def _problem(validator: Validator, device: Device) -> str | None:
         return str(failure)
 
 
+def _can_decide(validator: Validator) -> bool:
+    try:
+        [decided] = validator.run(Decide([validator.run(PlanSelfTest())], [], validator.speed_ups))
+    except ServerEnded:
+        raise
+    except TaskFailed:
+        return False
+    return len({own.kernels and own.digest for own in decided.by_case.values()} - {""}) == 2
+
+
 def _problem_on(validator: Validator, device: Device) -> str | None:
     """Where only the speed-ups do not fit, it turns them off."""
     validator.start(device).result()
-    if problem := _problem_with_files(validator):  # Then not even a confirmed fault could be called new.
-        raise NeedsUpdating(f"{NEEDS_UPDATING}: the self-test fails on {validator.name}: {problem}")
     if _problem(validator, device) is None:
         return None
     validator.speed_ups = False
-    problem = _problem(validator, device)
-    return problem and f"{NEEDS_UPDATING}: the self-test fails on {validator.name}: {problem}"
+    return _problem(validator, device)
+
+
+def _test(validator: Validator, *, on_a_gpu: bool) -> str | None:
+    fails = f"{NEEDS_UPDATING}: the self-test fails on {validator.name}"
+    if problem := _problem_with_files(validator):  # Then not even a confirmed fault could be called new.
+        raise NeedsUpdating(f"{fails}: {problem}")
+    if problem := _problem_on(validator, "cpu") or (_problem_on(validator, "cuda") if on_a_gpu else None):
+        return f"{fails}: {problem}"
+    validator.can_decide, validator.has_passed_its_self_test = _can_decide(validator), True
+    return None
 
 
 def _moved_table(trees: Trees) -> str | None:
@@ -81,7 +98,7 @@ def self_test(trees: Trees) -> str | None:
     """Why the trees' answers cannot be trusted, or None. Raises NeedsUpdating for one that loaded the wrong files."""
 
     def problem(validator: Validator) -> str | None:
-        return _problem_on(validator, "cpu") or (trees.head.gpu and _problem_on(validator, "cuda"))
+        return None if validator.has_passed_its_self_test else _test(validator, on_a_gpu=bool(trees.head.gpu))
 
     with ThreadPoolExecutor(2) as both:
         problems = list(both.map(problem, reversed(trees.each)))

@@ -8,9 +8,10 @@ from shardbot.options import Options
 from shardbot.review.planning.samples import Samples, open_samples
 from shardbot.runner.host import Host
 from shardbot.runner.server import TaskFailed
+from shardbot.runner.shared_import import SharedImport
 from shardbot.runner.validator import DoesNotImport, Slots, Validator, start_validator
 from shardbot.trees.changes import Change
-from shardbot.trees.overlay import Build, Tree, lay_out, move_onto_build
+from shardbot.trees.overlay import EDITED_IN_PLACE, Build, Tree, lay_out, move_onto_build
 from shardbot_validator.protocol.checked_code import DTENSOR, code_to_mark
 
 
@@ -34,29 +35,35 @@ class Trees:
         return [self.base, self.head] if self.base else [self.head]
 
 
-@contextlib.contextmanager
-def _opened(named: dict[str, Tree], options: Options, host: Host, *, marked: tuple[str, ...]) -> Iterator[Trees]:
-    slots = Slots(host.jobs)
-    with contextlib.ExitStack() as stack:
-        *base, head = (
-            stack.enter_context(start_validator(name, tree, options, host, slots, marked=marked))
-            for name, tree in named.items()
-        )
-        first, *others = named.values()
-        sampled = [first, *(tree for tree in others if tree.key("torch/testing/") != first.key("torch/testing/"))]
-        samples = [stack.enter_context(open_samples(tree, options, host)) for tree in sampled]
-        yield Trees(head=head, base=base[0] if base else None, samples=samples)
+class _Opening:
+    """The first tree of a review, with all that a second may share with it."""
+
+    def __init__(
+        self, name: str, tree: Tree, options: Options, host: Host, stack: contextlib.ExitStack, marked: tuple[str, ...]
+    ) -> None:
+        self._options, self._host, self._slots = options, host, Slots(host.jobs)
+        self._torch = SharedImport(tree, host, stack, marked=marked)
+        self.first = stack.enter_context(start_validator(name, tree, options, host, self._slots, self._torch))
+        self.samples = stack.enter_context(open_samples(tree, options, host, self._torch))
+
+    @contextlib.contextmanager
+    def with_head(self, tree: Tree) -> Iterator[Trees]:
+        options, host, samples = self._options, self._host, [self.samples]
+        with contextlib.ExitStack() as stack:
+            head = stack.enter_context(start_validator("the head", tree, options, host, self._slots, self._torch))
+            if len({own.key("torch/testing/", without=EDITED_IN_PLACE) for own in (tree, self.first.tree)}) > 1:
+                samples.append(stack.enter_context(open_samples(tree, options, host, self._torch)))
+            yield Trees(head=head, base=self.first, samples=samples)
 
 
 @contextlib.contextmanager
 def one_tree(change: Change | None, options: Options, host: Host, *, marked: tuple[str, ...] = ()) -> Iterator[Trees]:
     """The head of `change`, or the installed torch."""
     files, earlier = (change.head, change.base) if change else ({}, {})
-    with (
-        lay_out(Build.of(host.python), files, deleted=earlier) as tree,
-        _opened({"the tree": tree}, options, host, marked=marked) as trees,
-    ):
-        yield trees
+    with contextlib.ExitStack() as stack:
+        tree = stack.enter_context(lay_out(Build.of(host.python), files, deleted=earlier))
+        opening = _Opening("the tree", tree, options, host, stack, marked)
+        yield Trees(head=opening.first, samples=[opening.samples])
 
 
 @contextlib.contextmanager
@@ -68,36 +75,60 @@ def laid_out(change: Change, build: Build) -> Iterator[tuple[Tree, Tree]]:
         yield base, head
 
 
-@contextlib.contextmanager
-def _commits(change: Change, build: Build, options: Options, host: Host) -> Iterator[Trees]:
-    with (
-        laid_out(change, build) as (base, head),
-        _opened({"the base": base, "the head": head}, options, host, marked=code_to_mark(change.changed)) as trees,
-    ):
-        trees.each[0].start().result()
-        yield replace(trees, change=change)
+class Bench:
+    """Opens the two trees of one change after another, and keeps the base for as long as it stays the same."""
+
+    def __init__(self, options: Options, host: Host) -> None:
+        self._options, self._host, self.build = options, host, Build.of(host.python)
+        self._stack = contextlib.ExitStack()
+        self._kept: tuple[object, _Opening] | None = None
+
+    def close(self) -> None:
+        self._kept = None
+        self._stack.close()
+
+    def _identity(self, change: Change) -> object:
+        """Of its base as a tree. Comparing the files is cheaper than any digest."""
+        added = {path for path in change.head.keys() - change.base.keys() if self.build.read(path) is not None}
+        return change.base, added, code_to_mark(change.changed)
+
+    def _base_of(self, change: Change) -> _Opening:
+        if self._kept and self._kept[0] == self._identity(change):
+            return self._kept[1]
+        self.close()
+        tree = self._stack.enter_context(lay_out(self.build, change.base, deleted=change.head))
+        return _Opening("the base", tree, self._options, self._host, self._stack, code_to_mark(change.changed))
+
+    @contextlib.contextmanager
+    def _commits(self, change: Change) -> Iterator[Trees]:
+        base = self._base_of(change)
+        with lay_out(self.build, change.head, deleted=change.base) as head, base.with_head(head) as trees:
+            base.first.start().result()
+            self._kept = self._identity(change), base
+            yield replace(trees, change=change)
+
+    @contextlib.contextmanager
+    def trees(self, change: Change) -> Iterator[Trees]:
+        """Raises TaskFailed, with a sentence for the report, if the base does not import."""
+        with contextlib.ExitStack() as stack:
+            try:
+                trees = stack.enter_context(self._commits(change))
+            except DoesNotImport as failure:
+                if (moved := move_onto_build(change, self.build)) is None:
+                    raise DoesNotFit(f"{failure}; and the change does not apply to the build's own files") from failure
+                note = f"On this build {failure}, so the change was applied to the build's own files."
+                trees = replace(stack.enter_context(self._commits(moved)), notes=[note])
+            yield trees
 
 
 @contextlib.contextmanager
 def two_commits(change: Change, options: Options, host: Host) -> Iterator[Trees]:
-    """Raises TaskFailed, with a sentence for the report, if the base does not import."""
-    build = Build.of(host.python)
-    with contextlib.ExitStack() as stack:
-        try:
-            trees = stack.enter_context(_commits(change, build, options, host))
-        except DoesNotImport as failure:
-            if (moved := move_onto_build(change, build)) is None:
-                raise DoesNotFit(f"{failure}; and the change does not apply to the build's own files") from failure
-            note = f"On this build {failure}, so the change was applied to the build's own files."
-            trees = replace(stack.enter_context(_commits(moved, build, options, host)), notes=[note])
+    with contextlib.closing(Bench(options, host)) as bench, bench.trees(change) as trees:
         yield trees
 
 
 @contextlib.contextmanager
 def two_builds(base_python: str, head_python: str, options: Options, host: Host) -> Iterator[Trees]:
-    with (
-        lay_out(Build.of(base_python), {}) as base,
-        lay_out(Build.of(head_python), {}) as head,
-        _opened({"the base": base, "the head": head}, options, host, marked=(DTENSOR,)) as trees,
-    ):
-        yield trees
+    with contextlib.ExitStack() as stack:
+        base, head = (stack.enter_context(lay_out(Build.of(python), {})) for python in (base_python, head_python))
+        yield stack.enter_context(_Opening("the base", base, options, host, stack, (DTENSOR,)).with_head(head))

@@ -1,21 +1,21 @@
 """All that is known about a change before a case runs: what it edits, what it affects, and so what to check."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from shardbot.options import Options
 from shardbot.review.change.affected_ops import add_dependants, compare_registries, reached_ops, without_rewording
 from shardbot.review.change.coverage import NO_EDITS, coverage_of
-from shardbot.review.change.edits import Edits
-from shardbot.review.planning.budget import Target
+from shardbot.review.change.edits import Edit, Edits
 from shardbot.review.planning.subjects import Origin, Subjects
+from shardbot.review.planning.target import Target
 from shardbot.review.running.trees import Trees
 from shardbot.review.targets import ranking
-from shardbot.review.targets.index import Index
+from shardbot_validator.protocol.checked_code import BUILT_ON_OPS
 from shardbot_validator.protocol.names import packet
 from shardbot_validator.protocol.results import CaseResult
-from shardbot_validator.protocol.subjects import is_op
+from shardbot_validator.protocol.subjects import OPERATIONS, is_op
 
 
 def _together(first: Target, other: Target) -> Target:
@@ -27,7 +27,13 @@ def _together(first: Target, other: Target) -> Target:
         required_by=first.required_by or other.required_by,
         at_least_one_step=first.at_least_one_step or other.at_least_one_step,
         needs_no_line=first.needs_no_line or other.needs_no_line,
+        runs_values=first.runs_values or (other.runs_values and (other.at_least_one_step or not other.is_a_scout)),
+        is_a_scout=first.is_a_scout and other.is_a_scout,
     )
+
+
+def _for_any_code(subjects: set[str]) -> set[str]:
+    return {name for name in subjects if name in OPERATIONS and not OPERATIONS[name].area}
 
 
 class Chooser:
@@ -41,7 +47,7 @@ class Chooser:
         self.coverage = coverage_of(edits, self.affected, *registries) if edits else NO_EDITS
 
     @cached_property
-    def decompositions(self) -> dict[str, set[str]]:
+    def _decompositions(self) -> dict[str, set[str]]:
         """The ops that each decomposed op reaches at base."""
         ruled = {op for op, rule in self._base.rules.items() if rule.kind} - set(self._base.composite)
         traced = self._samples.decompositions(self._subjects.decomposed(self._samples))
@@ -57,24 +63,45 @@ class Chooser:
 
     def _add_dependants(self) -> None:
         affected = self.affected
-        add_dependants(affected, self.decompositions, self._head.views)
-        for op in sorted(self._subjects.decomposed(self._samples) - self.decompositions.keys() - affected.ops.keys()):
+        add_dependants(affected, self._decompositions, self._head.views)
+        for op in sorted(self._subjects.decomposed(self._samples) - self._decompositions.keys() - affected.ops.keys()):
             affected.ops[op], affected.through[op] = "its decomposition could not be traced", op
         known = set(self._head.overloads)
         affected.ops = {op: why for op, why in affected.ops.items() if op in known}
 
-    def targets(self, index: Callable[[], Index]) -> list[Target]:
-        edits, subjects = self.edits, self._subjects
+    def _in_shared_code(self, edits: list[Edit]) -> Iterator[Target]:
+        """Every op is asked about a change to how DTensor decides. For any other, scouts find the subjects."""
+        subjects, everything = self._subjects, self._everything()
+        ops, operations = set(filter(is_op, everything)), _for_any_code(everything)
+        deciding, others = [edit for edit in edits if edit.decides], [edit for edit in edits if not edit.decides]
+        scout = partial(Target, why=f"it may execute the change to {edits[0].name}", is_a_scout=True)
+        if deciding:
+            why = f"{deciding[0].name} changed, which decides for any op"
+            asked = partial(Target, why=why, runs_values=False, at_least_one_step=True)
+            yield from ranking.every_op(asked, ops, subjects, self._head, self.edits)
+        yield from ranking.every_operation(partial(scout, at_least_one_step=bool(others)), operations, subjects)
+        if not all(edit.at.path.startswith(BUILT_ON_OPS) for edit in others):
+            yield from ranking.every_op(scout, ops, subjects, self._head, self.edits)
+
+    def _everywhere(self, why: str, *, each: bool) -> Iterator[Target]:
+        """For a change that no line ties to any subject. With `each`, the budget leaves none out."""
+        everything, template = self._everything(), partial(Target, why=why, needs_no_line=True, at_least_one_step=each)
+        ops = set(filter(is_op, everything))
+        yield from ranking.every_op(template, ops, self._subjects, self._head, self.edits)
+        yield from ranking.every_operation(
+            template, everything - ops if each else _for_any_code(everything), self._subjects
+        )
+
+    def targets(self) -> list[Target]:
+        edits, subjects, coverage = self.edits, self._subjects, self.coverage
         if self.affected.ops:
             self._add_dependants()
-        found = list(ranking.by_registry(self.affected, subjects, edits))
-        if edits and (wanted := ranking.needs_index(self.coverage, self._base, self._head)):
-            found += ranking.by_index(wanted, edits, index(), subjects, self._head, self._everything)
-        if why := self.anywhere or (None if found else self.affected.core):
-            words, each = edits.nearby_words if edits else set(), bool(self.anywhere)
-            found += ranking.everywhere(why, self._everything(), subjects, self._head, words, each=each)
-        found += ranking.by_area(self.coverage, subjects)
-        found += ranking.by_name(self.coverage, edits, subjects) if edits else []
+        found = list(ranking.by_registry(self.affected, subjects, edits, only_decides=coverage.only_decides))
+        found += [*ranking.by_area(coverage, subjects), *ranking.by_words(coverage, subjects)]
+        untied = ranking.untied(coverage, edits, self._base, self._head) if edits else []
+        found += self._in_shared_code(untied) if untied else ()
+        if why := self.anywhere or (None if untied or self.affected.ops else self.affected.core):
+            found += self._everywhere(why, each=bool(self.anywhere))
         merged: dict[str, Target] = {}
         for target in found:
             merged[target.subject.name] = _together(merged.get(target.subject.name, target), target)

@@ -76,6 +76,11 @@ def _by_type(call: Call, name: str) -> list[Any]:
     return []
 
 
+def saves_no_floats(backward: Call) -> bool:
+    """Then it holds no result of its forward call that another flag would have changed."""
+    return not any(tensor.is_floating_point() for tensor in backward.tensors[1:])
+
+
 def _of_a_backward_call(call: Call, name: str) -> list[Any]:
     """Only what leaves the saved tensors fitting. The rest is varied in the forward call."""
     kind, value = type_of(call.parameters[name]), call.value(name)
@@ -84,6 +89,8 @@ def _of_a_backward_call(call: Call, name: str) -> list[Any]:
         return [value - rank if value >= 0 else value + rank] if rank else []
     if kind == "List[bool]":
         return [[flag and index != off for index, flag in enumerate(value)] for off in range(len(value))]
+    if kind == "bool" and saves_no_floats(call):
+        return [not value]
     if name == "reduction" and value:
         return [reduction for reduction in _REDUCTIONS if reduction]
     return list(_NUMBERS) if kind in ("number", "float") else []

@@ -38,6 +38,7 @@ def _aligned(tensors: list[Any], options: list[list[Placement]]) -> Iterator[Cho
     has_floats = any(tensor.is_floating_point() for tensor in tensors)
     for partial in (SUM, AVG, MAX, MIN):
         yield where_possible([partial if t.is_floating_point() or not has_floats else R for t in tensors])
+    yield where_possible([SUM] * len(tensors))
     if len(tensors) > 1:  # A contraction: the first tensor's last dim meets the second's next to last.
         yield where_possible(
             [shard(tensors[0].ndim - 1), shard(max(0, tensors[1].ndim - 2)), *[R] * (len(tensors) - 2)]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from shardbot_validator.cases.ops import operands
-from shardbot_validator.cases.ops.arguments import domain, is_dim
+from shardbot_validator.cases.ops.arguments import domain, is_dim, saves_no_floats
 from shardbot_validator.cases.ops.attention import needs_its_own_values
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.deriving import backward_calls, forward_of, type_of
@@ -87,6 +87,7 @@ def _geometry(call: Call, rng: random.Random) -> list[Factor]:
     return [
         Factor("windows", operands.windows(call), "shards"),
         Factor("sizes", operands.sizes(call), "shards"),
+        Factor("unbatched", operands.unbatched(call), "shards", may_misfit=True),
         Factor("shape", shapes, "shards", rarity=1, may_misfit=True),
     ]
 
@@ -111,5 +112,7 @@ def factors_of(call: Call, samples: list[Call], rng: random.Random) -> list[Fact
     dtypes = {} if call.op.namespace == "prims" else operands.dtypes(call)
     focus: Focus = "partials" if torch.Tag.pointwise in call.op.tags else "both"  # Its shards hold for any values.
     last = [Factor("values", operands.values(call), focus, rarity=2), Factor("dtype", dtypes, focus, rarity=3)]
+    if not is_backward(str(call.op)) or saves_no_floats(call):
+        last.insert(0, Factor("indices", operands.indices(call), "shards"))
     last = [] if needs_its_own_values(call.op) else last
     return [factor for factor in (*first, *_arguments(call, samples), *last) if factor.options]

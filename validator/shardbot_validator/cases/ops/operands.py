@@ -67,6 +67,36 @@ def sizes(call: Call) -> dict[str, Change]:
     return {"square": _square, **changes}
 
 
+def unbatched(call: Call) -> dict[str, Change]:
+    """Many ops take one sample without a batch dim, and every other dim then stands one place earlier."""
+
+    def without(has_a_batch: Callable[[int, Any, Any], bool]) -> Change:
+        return lambda call, _: call.with_tensors(
+            tensor[0].clone() if has_a_batch(at, tensor, call.tensors[0]) else tensor
+            for at, tensor in enumerate(call.tensors)
+        )
+
+    if call.tensors[0].ndim < 3:
+        return {}
+    return {
+        "all": without(lambda _, tensor, first: tensor.ndim > 0 and len(tensor) == len(first)),
+        "first": without(lambda at, *_: at == 0),
+    }
+
+
+def indices(call: Call) -> dict[str, Change]:
+    """The last of each repeats its first, so that two ranks meet in one place."""
+
+    def repeating(tensor: Any) -> Any:
+        return _one_is(tensor.flatten()[0])(tensor, random.Random(0)) if is_index(tensor) else tensor
+
+    def is_index(tensor: Any) -> bool:
+        return bool(tensor.dtype == torch.int64 and tensor.numel() > 1)
+
+    has_some = len(call.tensors) > 1 and any(map(is_index, call.tensors))
+    return {"repeated": lambda call, _: call.with_tensors(map(repeating, call.tensors))} if has_some else {}
+
+
 def windows(call: Call) -> dict[str, Change]:
     return {"tiled": _tiled} if {"stride", "padding"} <= set(call.parameters) else {}
 

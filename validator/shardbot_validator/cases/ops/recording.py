@@ -164,6 +164,8 @@ def _record(infos: list[Any]) -> dict[str, Any]:
 def record(names: list[str], scope: Scope, allow_composite: bool) -> dict[str, Any]:
     """A name selects its forward and backward ops, and not the ordinary ops that compute its gradient."""
     prove_backward_is_recorded()
+    # OpInfo seeds every sample, and seeding a GPU that is not there takes longer than making one.
+    torch.manual_seed = torch.default_generator.manual_seed
     ops.resize_opinfo_samples(dict(zip(("L", "M", "S", "XS"), scope.profile.sample_sizes, strict=True)))
     usable = [info for info in ops.opinfos() if info.name not in _UNSAFE_TO_RESIZE]
     infos = {name: [info for info in usable if info.name == name] for name in names}

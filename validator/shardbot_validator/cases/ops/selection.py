@@ -198,8 +198,19 @@ class Selector:
         usable = [[o for o in factors[at].options if (base, factors[at].name, o) not in self._invalid] for at in drawn]
         return [(factors[at], rng.choice(options)) for at, options in zip(drawn, usable, strict=True) if options]
 
+    def _ordinary_pairs(self) -> Iterator[Chosen]:
+        """A factor's first option is its most ordinary."""
+        firsts = {base: [(own, next(iter(own.options))) for own in factors] for base, factors in self._factors.items()}
+        pairs = [(base, list(two)) for base, picks in firsts.items() for two in itertools.combinations(picks, 2)]
+        self.rng("ordinary pairs").shuffle(pairs)
+        return filter(None, itertools.starmap(self._varied, pairs))
+
     def pairs(self) -> Iterator[Chosen]:
-        """Calls that differ in several choices, each adding the most pairs that none so far has."""
+        """Calls that differ in several choices."""
+        return in_turn([self._drawn_pairs(), self._ordinary_pairs()])
+
+    def _drawn_pairs(self) -> Iterator[Chosen]:
+        """Each adds the most pairs that none so far has."""
 
         def names(picks: Picks) -> list[tuple[str, str]]:
             return [(factor.name, option) for factor, option in picks]

@@ -48,8 +48,10 @@ class Effort:
     changed_lines: int = 0
     """Changed or deleted statements of the checked code, other than messages."""
     cases: int = 0
+    decisions: int = 0
+    """Further cases, which their decisions made it needless to run."""
     planned_cases: int = 0
-    """The cases of the subjects that ran. More than `cases` where the budget made the run a sample."""
+    """The cases of the subjects that ran. More than those two where the budget made the run a sample."""
     subjects_left: int = 0
     """Subjects that the change may affect, and of which the budget allowed no case."""
 

@@ -48,6 +48,8 @@ class OpResult(Counts):
     lost: str | None = None
     """Why some of its planned cases gave no result. Nothing passes then."""
     cases: int = 0
+    decisions: int = 0
+    """Further cases, which their decisions made it needless to run."""
     stood_in: bool = False
     """Plain code on the CPU did the work of CUDA's kernels in its cases."""
     unconfirmed: int = 0

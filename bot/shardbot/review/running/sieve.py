@@ -1,0 +1,65 @@
+"""Picks, from the trees' decisions, the cases whose values are worth running.
+
+Many placements of one call end in the same kernel on the same pieces, and one of them tells as much as all. Where both
+trees decide alike and carry the decision out with the same code, they give the same result.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from shardbot.review.planning.target import Target
+from shardbot.review.running.results import SubjectResults
+from shardbot_validator.protocol.results import Decided, Decision
+
+
+@dataclass
+class Picked:
+    """Ids of cases."""
+
+    on_both: set[str] = field(default_factory=set)
+    at_head: set[str] = field(default_factory=set)
+    """The base has decided the same."""
+
+
+class Sieve:
+    def __init__(self) -> None:
+        self._kernels: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        self._moves: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
+        self._paths: set[object] = set()
+
+    def _repeats(self, subject: str, name: str, head: Decision, base: Decision) -> str | None:
+        """The earlier case that moved its inputs in the same way, if its kernels have run too."""
+        kernels, move = (head.kernels, base.kernels), (head.move, base.move)
+        has_run = not any(kernels) or kernels in self._kernels[subject]
+        self._kernels[subject].add(kernels)
+        first = self._moves[subject].setdefault(move, name) if any(move) else name
+        return first if has_run and first != name else None
+
+    def _takes_a_new_path(self, target: Target, head: Decision, base: Decision) -> bool:
+        """Through the edited code. A run then shows that nothing but the decision came of it."""
+        path = target.subject.origin.name, tuple(head.watched), tuple(base.watched), bool(head.kernels)
+        is_new = bool(head.watched or base.watched) and path not in self._paths
+        self._paths.add(path)
+        return is_new
+
+    def pick(self, target: Target, at_head: Decided, at_base: Decided, own: SubjectResults) -> Picked:
+        """Also notes in `own` what the decisions show."""
+        picked, subject = Picked(), target.subject.name
+        for name, head in sorted(at_head.by_case.items(), key=lambda item: (bool(item[1].move), item[0])):
+            base = at_base.by_case.get(name, Decision())
+            own.asked_lines.update(head.watched)
+            if not (head.digest and base.digest):
+                picked.on_both.add(name)
+                continue
+            differs = head.digest != base.digest
+            own.decides_differently |= differs
+            if not differs and self._takes_a_new_path(target, head, base):
+                picked.on_both.add(name)
+            elif not (differs or target.runs_values or (target.required_by and not self._kernels[subject])):
+                own.decided_alike |= bool(head.kernels)
+            elif first := self._repeats(subject, name, head, base):
+                own.stands_for[name] = first
+            else:
+                (picked.on_both if differs else picked.at_head).add(name)
+        own.settled += len(at_head.by_case) - len(picked.on_both) - len(picked.at_head)
+        return picked
