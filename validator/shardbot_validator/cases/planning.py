@@ -3,13 +3,12 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import torch
 
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.case import OpCase, load_op_cases
-from shardbot_validator.cases.ops.placing import at_a_glance, op_cases
+from shardbot_validator.cases.ops.placing import op_cases
 from shardbot_validator.cases.ops.selection import Selector
 from shardbot_validator.cases.programs import Case
 from shardbot_validator.cases.stand_ins import standing_in
@@ -18,9 +17,6 @@ from shardbot_validator.internals.ops import overload
 from shardbot_validator.protocol.results import Cases, Json, Plan
 from shardbot_validator.protocol.scope import Device, Scope
 from shardbot_validator.protocol.subjects import is_op
-
-_FEW = 2
-"""Samples for a glance."""
 
 
 def prepare() -> None:
@@ -54,22 +50,12 @@ def _input_names(cases: list[Case]) -> list[str]:
     return list(names[-1]) if names and all(own == names[-1][: len(own)] for own in names) else []
 
 
-def _glance_first(few: Selector, selector: Selector, scope: Scope) -> Iterator[Case]:
-    """A generator, so that a short plan never pays for all the samples."""
-    yield from at_a_glance(few, scope)
-    yield from op_cases(selector, scope)
-
-
 def _plan(subject: str, count: int, recorded: list[Json], scope: Scope, device: Device) -> Plan:
     selector = None
+    if is_op(subject):
+        selector = Selector(overload(subject), list(map(Call.from_json, recorded)), scope, device)
     with standing_in(subject):
-        if is_op(subject):
-            op, calls = overload(subject), list(map(Call.from_json, recorded))
-            few = Selector(op, calls, replace(scope, max_samples=min(scope.max_samples or _FEW, _FEW)), device)
-            selector = Selector(op, calls, scope, device)
-            stream = _distinct(_glance_first(few, selector, scope))
-        else:
-            stream = RECIPES[subject].cases(scope)
+        stream = _distinct(op_cases(selector, scope)) if selector else RECIPES[subject].cases(scope)
         cases = list(itertools.islice(stream, count))
     why_empty = None if cases else selector.why_empty if selector else "no case fits the world size"
     stored, names = store(subject, cases, device), _input_names(cases)

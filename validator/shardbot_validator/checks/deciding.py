@@ -36,9 +36,9 @@ def _placed(program: Program, name: str, placements: Placements, mesh: Any) -> A
 
 
 class _Asker:
-    def __init__(self, watched: list[str]) -> None:
+    def __init__(self, watched: list[str], *, infers_shapes: bool) -> None:
         self._watched = {marks.mark_of(line): position for position, line in enumerate(watched)}
-        self._deciding = Deciding()
+        self._deciding = Deciding(infers_shapes=infers_shapes)
 
     def _ask(self, case: Case, setting: dict[str, Any]) -> Decision:
         program, deciding = case.program, self._deciding
@@ -47,6 +47,7 @@ class _Asker:
         try:
             placed = zip(program.inputs, case.placements, strict=True)
             inputs = [_placed(program, name, placements, setting["mesh"]) for name, placements in placed]
+            deciding.hold_values(inputs)
             marks.take()
             with deciding:
                 program.distributed(inputs, setting)
@@ -85,8 +86,8 @@ class _Asker:
         return Decided({name: decision for ranks in shares for share in ranks for name, decision in share.items()})
 
 
-def decide(batch: list[Cases], watched: list[str], speed_ups: bool) -> list[Decided]:
+def decide(batch: list[Cases], watched: list[str], speed_ups: bool, infers_shapes: bool) -> list[Decided]:
     if speed_ups:
         sharing.share_propagation(between_ranks=False)
-    asker = _Asker(watched)
+    asker = _Asker(watched, infers_shapes=infers_shapes or not speed_ups)
     return [asker.about(cases) for cases in batch]

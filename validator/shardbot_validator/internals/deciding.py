@@ -6,10 +6,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardbot_validator.internals import attribute, private
-from shardbot_validator.internals.dtensor import propagator, rule_kinds, singletons
-from shardbot_validator.internals.ops import parameters, returns
+from shardbot_validator.internals.dtensor import local_tensor, propagator, rule_kinds, singletons
+from shardbot_validator.internals.ops import is_mutable, map_tensors, parameters, returns, tree_leaves
 
 _DispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
+_INFERS_SHAPES = "_propagate_tensor_meta_non_cached"
 _NOT_DECIDED = ("mesh", "_hash", "schema_info", "_comparison_key")
 
 
@@ -51,8 +52,14 @@ def _without_values(spec: Any) -> Any:
 class Deciding(_DispatchMode):  # type: ignore[misc,valid-type]
     """Within it, an op on DTensors returns one that has the decided spec, and no values."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, infers_shapes: bool) -> None:
+        """It patches DTensor for good, so make it in a forked child."""
         super().__init__()
+        self._with_values: list[Any] = []
+        self._asked: Any = None
+        self._infer = getattr(propagator(), _INFERS_SHAPES, None)
+        if self._infer and not infers_shapes:
+            setattr(propagator(), _INFERS_SHAPES, self._shapes)
         self._handled = {op for op, kind in rule_kinds().items() if kind == "handler"}
         self._unwrap = attribute(singletons()[0], "unwrap_to_op_info")
         self._propagate = attribute(propagator(), "propagate_op_sharding")
@@ -65,6 +72,27 @@ class Deciding(_DispatchMode):  # type: ignore[misc,valid-type]
         self.moves = False
         self.refusal: Exception | None = None
 
+    def hold_values(self, inputs: list[Any]) -> None:
+        """These inputs have the whole tensor for their piece."""
+        self._with_values = inputs
+
+    def _shapes(self, schema: Any) -> Any:
+        """From the plain kernel, where it has real values to run on."""
+        assert self._infer
+        asked, op, given = self._asked
+        tensors = [own for own in tree_leaves(given) if isinstance(own, DTensor)]
+        if schema is not asked or not all(any(own is known for known in self._with_values) for own in tensors):
+            return self._infer(schema)
+
+        def whole(tensor: Any) -> Any:
+            local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+            return local.clone() if is_mutable(op) else local
+
+        args, kwargs = map_tensors(whole, given)
+        result, meta = op(*args, **kwargs), type(attribute(tensors[0], "_spec").tensor_meta)
+        shapes = map_tensors(lambda out: meta(out.shape, out.stride(), out.dtype), result)
+        return shapes if isinstance(shapes, list | tuple) else None
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
@@ -76,6 +104,7 @@ class Deciding(_DispatchMode):  # type: ignore[misc,valid-type]
         if op in self._handled:
             raise OnlyARunCanTell
         schema = self._unwrap(op, args, kwargs).schema
+        self._asked = schema, op, (args, kwargs)
         try:
             sharding = self._propagate(schema)
         except Exception as error:

@@ -33,3 +33,5 @@ class Scope:
     world_size: int | None = None
     max_samples: int | None = None
     seed: int = 0
+    at_a_glance: bool = False
+    """A few samples of each OpInfo, and a few cases of each op: little enough to have for all of them."""

@@ -212,6 +212,8 @@ class Decide(Task[list[Decided]]):
     batch: list[Cases]
     watched: list[str]
     speed_ups: bool
+    infers_shapes: bool
+    """If not, DTensor is told the plain result's shape, and spared half its work."""
 
 
 class Check(Task[list[Checked]]):

@@ -4,6 +4,7 @@ An edit takes effect if its statement runs in a case that is compared, and what 
 """
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
@@ -74,6 +75,11 @@ class Coverage:
     carrying_out: frozenset[int] | None = None
     """Only a case that executes one of these of `watched` can differ, beyond its decision. None if any can."""
     only_decides: bool = False
+
+    @property
+    def may_change_shapes(self) -> bool:
+        """Whether the change may be to how DTensor infers an output's shape."""
+        return any(re.search("tensor_meta|fake", edit.name) for edit in self.by_cases)
 
     def executed_by(self, result: CaseResult) -> list[Edit]:
         """The edits that a case ran, then the deletions in the files that it entered."""

@@ -57,14 +57,16 @@ class _Turns:
 
     @property
     def milliseconds(self) -> float:
-        return self.target.milliseconds(reaches_the_change=self.seen.executed_an_edit or self.target.needs_no_line)
+        """Of its next step."""
+        reaches = self.seen.executed_an_edit or self.target.needs_no_line
+        return self.target.milliseconds(self.taken, reaches_the_change=reaches)
 
     def take(self, chosen: Round) -> float:
         start = chosen[self.target].start if self.target in chosen else self.taken
-        self.taken += self.target.subject.workload.step
-        self.spent += self.milliseconds
+        cost = self.milliseconds
+        self.taken, self.spent = self.taken + self.target.subject.workload.step, self.spent + cost
         chosen[self.target] = range(start, self.taken)
-        return self.milliseconds
+        return cost
 
     def due_at(self, weight: float) -> float:
         return (self.spent + self.milliseconds) / weight

@@ -1,7 +1,7 @@
 """Each subject's cases, planned once from the build's plain ops and cached, for both trees to run unchanged."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardbot.review.planning.library import OwnPlanner
 from shardbot.review.planning.samples import Samples
@@ -38,7 +38,8 @@ class Planner:
     def _calls(self, ops: list[str]) -> dict[str, list[Json]]:
         merged: dict[str, list[Json]] = {}
         for samples in self.samples:
-            for name, calls in samples.calls(ops, [name for name in self.asked if name in samples.opinfos]).items():
+            asked = [name for name in self.asked if name in samples.opinfos]
+            for name, calls in samples.calls(ops, asked, at_a_glance=self.scope.at_a_glance).items():
                 known = merged.get(name, [])
                 merged[name] = known + [call for call in calls if call not in known]
         return merged
@@ -77,6 +78,10 @@ class Planner:
             if isinstance(plans[subject], Plan) and not any(samples.failures for samples in self.samples):
                 cache.put(self._key(subject, device), plans[subject])
         return plans
+
+    def glance(self, counts: Mapping[str, int]) -> dict[str, Plan | TaskFailed]:
+        """A few cases of each op. They are not the start of its plan, which would cost ten times as much."""
+        return replace(self, scope=replace(self.scope, at_a_glance=True)).plan(counts)
 
     def mutate(self, near: Cases, count: int, seed: int) -> Cases:
         return self.samples[-1].server().run(Mutate(near, count, seed))

@@ -27,9 +27,10 @@ from shardbot_validator.protocol.tasks import LoadOpInfos, LoadPlanner, Record, 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_NAMES_PER_TASK = 24
-_OPS_PER_TASK = 12
+_NAMES_PER_TASK = 64
+_OPS_PER_TASK = 40
 _MAX_CALLS_PER_OP = 60
+_MOST_OTHER_SOURCES = 12
 
 
 class Samples:
@@ -50,7 +51,7 @@ class Samples:
         self._server: Server | None = None
         self._starting = threading.Lock()
         self._has_opinfos = False
-        self._recorded: dict[str, dict[str, RecordedCalls]] = {}
+        self._recorded: dict[Scope, dict[str, dict[str, RecordedCalls]]] = {}
 
     def server(self) -> Server:
         with self._starting:
@@ -107,78 +108,82 @@ class Samples:
         batches = [tuple(names[start : start + size]) for start in range(0, len(names), size)]
         return dict(ChainMap(*(done for _, done in each_done(run, batches, stage, self._host))))
 
-    def _record(self, names: Iterable[str]) -> None:
-        keys = {name: ("calls", self.key, name) for name in names if name not in self._recorded}
-        stored = {name: self._cache.get(key) for name, key in keys.items()}
-        self._recorded |= {
-            name: parse(dict[str, RecordedCalls], got) for name, got in stored.items() if got is not None
-        }
-        if not (missing := [name for name, got in stored.items() if got is None]):
-            return
-        if not self._has_opinfos:
+    def _record(self, names: Iterable[str], *, at_a_glance: bool = False) -> dict[str, dict[str, RecordedCalls]]:
+        scope = replace(self._scope, at_a_glance=at_a_glance and self._are_varied)
+        known = self._recorded.setdefault(scope, {})
+        keys = {name: ("calls", self.key, scope, name) for name in names}
+        stored = {name: self._cache.get(key) for name, key in keys.items() if name not in known}
+        known |= {name: parse(dict[str, RecordedCalls], got) for name, got in stored.items() if got is not None}
+        missing = [name for name in keys if name not in known]
+        if missing and not self._has_opinfos:
             self._load_opinfos()
 
         def record(batch: list[str]) -> dict[str, dict[str, RecordedCalls]]:
-            return self.server().run(Record(batch, self._scope, self._allow_composite))
+            return self.server().run(Record(batch, scope, self._allow_composite))
 
-        for name, recorded in self.in_batches("Recording samples", missing, _NAMES_PER_TASK, record).items():
+        fresh = self.in_batches("Recording samples", missing, _NAMES_PER_TASK, record) if missing else {}
+        for name, recorded in fresh.items():
             if isinstance(recorded, TaskFailed):
-                self._recorded[name], self.failures[name] = {}, str(recorded)
+                known[name], self.failures[name] = {}, str(recorded)
                 self.notes.append(f"The samples of {name} could not be recorded: {recorded}")
             else:
-                self._recorded[name] = recorded
+                known[name] = recorded
                 self._cache.put(keys[name], recorded)
+        return {name: known[name] for name in keys}
 
     def ops_named_by(self, names: Collection[str]) -> dict[str, list[str]]:
-        self._record(names)
-        return {name: [op for op, recorded in self._recorded[name].items() if recorded.named] for name in names}
+        return {name: [op for op, own in ops.items() if own.named] for name, ops in self._record(names).items()}
 
     @cached_property
     def sampled(self) -> dict[str, list[str]]:
-        """Each op that some OpInfo calls, with those OpInfos."""
+        """Each op that some OpInfo is seen to call at a glance, with those OpInfos. The ones about it come first."""
         if (stored := self._cache.get(key := ("sampled", self.key))) is None:
-            self._record(self.opinfos)
+            recorded = self._record(self.opinfos, at_a_glance=True)
             stored = {}
-            for name, ops in sorted(self._recorded.items()):
-                for op in (op for op, recorded in ops.items() if recorded.calls):
+            for name, ops in sorted(recorded.items(), key=lambda item: (len(item[1]), item[0])):
+                for op in (op for op, own in ops.items() if own.calls):
                     stored.setdefault(op, []).append(name)
             if not self.failures:
                 self._cache.put(key, stored)
         return parse(dict[str, list[str]], stored)
 
-    def _gather(self, families: Collection[str], sources: Iterable[str], own_only: bool) -> dict[str, list[Json]]:
-        self._record(sources := sorted(set(sources)))
-        by_op: dict[str, list[Json]] = {}
-        entries = [(name, op, recorded) for name in sources for op, recorded in self._recorded[name].items()]
-        for name, op, recorded in sorted(entries, key=lambda entry: -len(entry[2].calls)):
-            if family(op) in families and (family(op) in self.opinfos[name] or not own_only):
-                by_op.setdefault(op, []).extend(recorded.calls)
+    def _gather(self, sources: Mapping[str, Iterable[str]], *, at_a_glance: bool) -> dict[str, list[Json]]:
+        """Each family's calls, from the OpInfos that are listed for it."""
+        recorded = self._record(sorted({name for own in sources.values() for name in own}), at_a_glance=at_a_glance)
         gathered: dict[str, list[Json]] = {}
-        for op, calls in by_op.items():
-            gathered.setdefault(family(op), []).extend(calls[:_MAX_CALLS_PER_OP] if self._are_varied else calls)
+        for wanted, names in sources.items():
+            by_op: dict[str, list[Json]] = {}
+            entries = [
+                entry for name in sorted(names) for entry in recorded[name].items() if family(entry[0]) == wanted
+            ]
+            for op, own in sorted(entries, key=lambda entry: -len(entry[1].calls)):
+                by_op.setdefault(op, []).extend(own.calls)
+            most = _MAX_CALLS_PER_OP if self._are_varied else None
+            gathered[wanted] = [call for calls in by_op.values() for call in calls[:most]]
         return {name: calls for name, calls in gathered.items() if calls}
 
-    def calls(self, ops: Iterable[str], asked: Collection[str] = ()) -> dict[str, list[Json]]:
-        """For each family of `ops`, the calls of its own OpInfos or, if those make none, of all OpInfos.
+    def calls(self, ops: Iterable[str], asked: Collection[str] = (), *, at_a_glance: bool) -> dict[str, list[Json]]:
+        """For each family of `ops`, the calls of its own OpInfos or, if those make none, of some others.
 
         Samples that are not varied come from the `asked` OpInfos instead, where they reach the family.
         """
         left = {family(op) for op in ops}
-        found = {} if self._are_varied else self._gather(left, asked, own_only=False)
-        left -= found.keys()
-        found |= self._gather(
-            left, (name for name, own in self.opinfos.items() if left.intersection(own)), own_only=True
-        )
-        left -= found.keys()
-        others = (name for op, names in self.sampled.items() if family(op) in left for name in names) if left else ()
-        return found | self._gather(left, others, own_only=False)
+        found = {} if self._are_varied else self._gather(dict.fromkeys(left, asked), at_a_glance=at_a_glance)
+        own = {
+            wanted: [name for name, about in self.opinfos.items() if wanted in about] for wanted in left - found.keys()
+        }
+        found |= self._gather(own, at_a_glance=at_a_glance)
+        others: dict[str, set[str]] = {wanted: set() for wanted in left - found.keys()}
+        for op, names in self.sampled.items() if others else ():
+            others.get(family(op), set()).update(names[:_MOST_OTHER_SOURCES])
+        return found | self._gather(others, at_a_glance=at_a_glance)
 
     def decompositions(self, ops: Collection[str]) -> dict[str, dict[str, list[str]]]:
         """For each op that could be traced, what each step of its decomposition calls."""
         cache, key = Cache(self._host.cache, Record, TraceDecompositions), ("decompositions", self.key)
         known = parse(dict[str, dict[str, list[str]] | None], cache.get(key) or {})
         if missing := sorted(set(ops) - known.keys()):
-            calls = self.calls(missing)
+            calls = self.calls(missing, at_a_glance=True)
 
             def trace(batch: list[str]) -> dict[str, dict[str, list[str]]]:
                 return self.server().run(TraceDecompositions({op: calls.get(family(op), []) for op in batch}))

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from shardbot.review.planning.subjects import Subject
 from shardbot_validator.protocol.subjects import is_op
 
-_SHARE_OF_A_DECISION = 0.4
-"""Of a case's cost on both trees. It allows for the cases that are then run."""
+_PLANNING_MILLISECONDS = 200
+_SHARE_OF_A_FIRST_DECISION, _SHARE_OF_A_DECISION = 0.6, 0.4
+"""Of a case's cost on both trees. Later decisions reuse the costs of redistribution that earlier ones found."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,12 +34,14 @@ class Target:
         spares_nothing = self.is_a_scout or (self.runs_values and workload.is_derived)
         return is_op(self.subject.name) and not (spares_nothing or workload.needs_cuda)
 
-    def milliseconds(self, *, reaches_the_change: bool) -> float:
-        """Roughly, for one step. The base runs only the cases in which it may differ."""
-        share = (
-            _SHARE_OF_A_DECISION if self.is_asked_first else 0.5 if self.is_a_scout and not reaches_the_change else 1
-        )
-        return share * self.subject.workload.step * self.subject.workload.milliseconds
+    def milliseconds(self, start: int, *, reaches_the_change: bool) -> float:
+        """Roughly, for the step from `start`. The base runs only the cases in which it may differ."""
+        workload = self.subject.workload
+        share = 0.5 if self.is_a_scout and not reaches_the_change else 1
+        if self.is_asked_first:
+            share = _SHARE_OF_A_DECISION if start else _SHARE_OF_A_FIRST_DECISION
+        begins_the_plan = is_op(self.subject.name) and start == workload.step  # The first step is a glance.
+        return share * workload.step * workload.milliseconds + _PLANNING_MILLISECONDS * begins_the_plan
 
 
 @dataclass(frozen=True, kw_only=True)

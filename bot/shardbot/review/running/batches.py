@@ -86,7 +86,7 @@ def check_all(
 
 
 def decide_all(
-    validator: Validator, work: Sequence[Cases], watched: list[str], host: Host, stage: str
+    validator: Validator, work: Sequence[Cases], watched: list[str], infers_shapes: bool, host: Host, stage: str
 ) -> list[Decided | TaskFailed]:
-    runner = _Runner(validator, lambda batch: Decide(batch, watched, validator.speed_ups))
+    runner = _Runner(validator, lambda batch: Decide(batch, watched, validator.speed_ups, infers_shapes))
     return runner.run(work, _DECISIONS_PER_TASK, stage, host)

@@ -17,12 +17,13 @@ from shardbot.review.running.stored_answers import Answer, StoredAnswers
 from shardbot.review.running.trees import Trees
 from shardbot.runner.pool import each_done
 from shardbot.runner.server import TaskFailed
+from shardbot_validator.protocol.names import family
 from shardbot_validator.protocol.report.findings import NEEDS_CUDA
 from shardbot_validator.protocol.results import CaseResult, Cases, Checked, Decided, Plan
 from shardbot_validator.protocol.subjects import is_op
 from shardbot_validator.protocol.tasks import FindMissing
 
-_PLAN_LENGTHS = (6, 12, 48, 192, 768)
+_PLAN_LENGTHS = (48, 192, 768)
 """Plans are made, and cached, at these lengths or whole."""
 _ENOUGH_FOR_A_REPORT = 480
 """Of an op's plan. More would seldom change its row, only find a rarer fault."""
@@ -59,6 +60,11 @@ class Checker:
     _unplanned: set[str] = field(default_factory=set)
     _sieve: Sieve = field(default_factory=Sieve)
 
+    def _is_a_glance(self, target: Target, span: range) -> bool:
+        workload = target.subject.workload
+        is_varied_op = is_op(target.subject.name) and self.planner.scope.profile.varies_samples
+        return is_varied_op and span.stop <= workload.step and not workload.needs_cuda
+
     def _plans(self, chosen: Round) -> dict[str, Plan | TaskFailed]:
         counts = {target.subject.name: _plan_length(target, span.stop) for target, span in chosen.items()}
         on_cuda = {t.subject.name: counts.pop(t.subject.name) for t in chosen if t.subject.workload.needs_cuda}
@@ -68,7 +74,9 @@ class Checker:
         return self.planner.plan(counts) | unplanned
 
     def _planned(self, chosen: Round) -> Iterator[tuple[Target, Cases]]:
-        plans = self._plans(chosen)
+        glances = {own.subject.name: span.stop for own, span in chosen.items() if self._is_a_glance(own, span)}
+        plans = self._plans({own: span for own, span in chosen.items() if own.subject.name not in glances})
+        plans |= self.planner.glance(glances)
         for target, span in chosen.items():
             workload, plan = target.subject.workload, plans[target.subject.name]
             own = self.by_subject.setdefault(target.subject.name, SubjectResults())
@@ -77,17 +85,24 @@ class Checker:
                 self._unplanned.add(target.subject.name)
                 continue
             cases = plan.cases.cases[: workload.cases]
-            own.planned, own.why_empty = len(cases) if plan.is_whole else workload.cases, plan.why_empty
-            own.input_names = plan.input_names
-            cases = cases[span.start : span.stop]
-            own.ran += len(cases)
+            own.why_empty, own.input_names = plan.why_empty, plan.input_names
+            if target.subject.name in glances:
+                own.planned, cases = workload.cases, cases[: span.stop]
+            else:
+                own.planned, cases = len(cases) if plan.is_whole else workload.cases, cases[own.ran : span.stop]
+                own.ran += len(cases)
             size = max(workload.step, CASES_PER_TASK) if target.is_asked_first else workload.step
             yield from ((target, plan.cases.only(cases[at : at + size])) for at in range(0, len(cases), size))
 
     def _of_the_base(
         self, kind: type[Answer], work: list[Cases], ask: Callable[[list[Cases]], list[Answer | TaskFailed]]
     ) -> list[Answer | TaskFailed]:
-        how = self.planner.scope, self.trees.each[0].speed_ups, self.coverage.watched_at_base
+        how = (
+            self.planner.scope,
+            self.trees.each[0].speed_ups,
+            self.coverage.watched_at_base,
+            self.coverage.may_change_shapes,
+        )
         return self.stored.through(kind, work, how, ask) if self.stored else ask(work)
 
     def _decisions(
@@ -95,7 +110,8 @@ class Checker:
     ) -> Iterator[tuple[Decided | TaskFailed, Decided | TaskFailed]]:
         """At head and at base. The base is asked only about the subjects that the change may have touched."""
         host, coverage, base = self.planner.host, self.coverage, self.trees.base
-        at_head = decide_all(self.trees.head, [cases for _, cases in work], coverage.watched, host, "Deciding")
+        infers = coverage.may_change_shapes
+        at_head = decide_all(self.trees.head, [cases for _, cases in work], coverage.watched, infers, host, "Deciding")
         touched = {
             target
             for (target, _), decided in zip(work, at_head, strict=True)
@@ -107,7 +123,12 @@ class Checker:
         if base is None:
             return zip(at_head, at_head, strict=True)
         ask = functools.partial(
-            decide_all, base, watched=coverage.watched_at_base, host=host, stage="Deciding at the base"
+            decide_all,
+            base,
+            watched=coverage.watched_at_base,
+            infers_shapes=infers,
+            host=host,
+            stage="Deciding at the base",
         )
         at_base = iter(self._of_the_base(Decided, [cases for target, cases in work if target in touched], ask))
         return (
@@ -206,7 +227,11 @@ class Checker:
         if (own := self.by_subject.get(subject)) is None:
             return None
         path = frozenset(line for result in own.head.results.values() for line in result.watched) | own.asked_lines
-        length = min(own.planned, _ENOUGH_FOR_A_REPORT) if subject in self.blocking else own.planned
+        length = (
+            min(own.planned, _ENOUGH_FOR_A_REPORT)
+            if is_op(subject) and family(subject) in map(family, self.blocking)
+            else own.planned
+        )
         ran_a_deletion = any(result.watched for result in own.base.results.values())
         return Seen(
             plan_length=0 if subject in self._unplanned else length,
@@ -241,7 +266,7 @@ class Checker:
         with contextlib.suppress(TaskFailed):  # A plain op crashed on a mutant. No planned work is lost.
             mutants = self.planner.mutate(together, count, seed)
             if fresh := [case for case in mutants.cases if case["id"] not in own.head.results]:
-                own.planned, own.ran = own.planned + len(fresh), own.ran + len(fresh)
+                own.planned += len(fresh)
                 yield mutants.only(fresh)
 
     def mutate_toward_the_unreached(self, targets: list[Target]) -> Iterator[None]:

@@ -23,7 +23,7 @@ class SubjectResults:
     input_names: list[str] = field(default_factory=list)
     planned: int = 0
     ran: int = 0
-    """How much of the plan was run, or decided."""
+    """How much of the plan was run or decided. A glance is no part of it."""
     settled: int = 0
     """The cases that their decisions made it needless to run."""
     decided_alike: bool = False

@@ -58,7 +58,7 @@ def _problem(validator: Validator, device: Device) -> str | None:
 
 def _can_decide(validator: Validator) -> bool:
     try:
-        [decided] = validator.run(Decide([validator.run(PlanSelfTest())], [], validator.speed_ups))
+        [decided] = validator.run(Decide([validator.run(PlanSelfTest())], [], validator.speed_ups, False))
     except ServerEnded:
         raise
     except TaskFailed:

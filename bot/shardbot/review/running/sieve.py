@@ -4,7 +4,7 @@ Many placements of one call end in the same kernel on the same pieces, and one o
 trees decide alike and carry the decision out with the same code, they give the same result.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from shardbot.review.planning.target import Target
@@ -25,7 +25,7 @@ class Sieve:
     def __init__(self) -> None:
         self._kernels: dict[str, set[tuple[str, str]]] = defaultdict(set)
         self._moves: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
-        self._paths: set[object] = set()
+        self._paths = Counter[object]()
 
     def _repeats(self, subject: str, name: str, head: Decision, base: Decision) -> str | None:
         """The earlier case that moved its inputs in the same way, if its kernels have run too."""
@@ -35,12 +35,11 @@ class Sieve:
         first = self._moves[subject].setdefault(move, name) if any(move) else name
         return first if has_run and first != name else None
 
-    def _takes_a_new_path(self, target: Target, head: Decision, base: Decision) -> bool:
-        """Through the edited code. A run then shows that nothing but the decision came of it."""
-        path = target.subject.origin.name, tuple(head.watched), tuple(base.watched), bool(head.kernels)
-        is_new = bool(head.watched or base.watched) and path not in self._paths
-        self._paths.add(path)
-        return is_new
+    def _samples_its_path(self, head: Decision, base: Decision) -> bool:
+        """The 1st, 2nd, 4th and so on through the edited code. A run shows that nothing but the decision came of it."""
+        path = tuple(head.watched), tuple(base.watched), bool(head.kernels)
+        self._paths[path] += 1
+        return bool(head.watched or base.watched) and self._paths[path].bit_count() == 1
 
     def pick(self, target: Target, at_head: Decided, at_base: Decided, own: SubjectResults) -> Picked:
         """Also notes in `own` what the decisions show."""
@@ -53,7 +52,7 @@ class Sieve:
                 continue
             differs = head.digest != base.digest
             own.decides_differently |= differs
-            if not differs and self._takes_a_new_path(target, head, base):
+            if not differs and self._samples_its_path(head, base):
                 picked.on_both.add(name)
             elif not (differs or target.runs_values or (target.required_by and not self._kernels[subject])):
                 own.decided_alike |= bool(head.kernels)

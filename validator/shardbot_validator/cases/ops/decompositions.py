@@ -12,7 +12,7 @@ from shardbot_validator.protocol.results import Json
 from shardbot_validator.protocol.scope import Scope
 
 _MAX_DEPTH = 6
-_VARIED_CALLS = 12
+_SAMPLES = _VARIED_CALLS = 3
 
 
 class _Tracer:
@@ -46,9 +46,9 @@ def trace(recorded: dict[str, list[Json]]) -> dict[str, dict[str, list[str]]]:
     for op, calls in recorded.items():
         tracer, selector = (
             _Tracer(),
-            Selector(ops.overload(op), list(map(Call.from_json, calls)), Scope(), "cpu"),
+            Selector(ops.overload(op), list(map(Call.from_json, calls)), Scope(max_samples=_SAMPLES), "cpu"),
         )
-        for chosen in [*selector.samples, *itertools.islice(selector.singles(), _VARIED_CALLS)]:
+        for chosen in [*selector.samples, *itertools.islice(selector.pairs(), _VARIED_CALLS)]:
             call = chosen.program.call
             tracer.decompose(call.op, *call.arguments(call.tensors))
         traced[op] = {caller: sorted(called) for caller, called in tracer.calls.items()}

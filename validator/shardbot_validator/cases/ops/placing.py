@@ -15,7 +15,6 @@ from shardbot_validator.protocol.scope import Scope
 _FIRST_PASS = 3
 """Each varied call gets this many cases before any gets more."""
 _FIRST_PASS_OF_A_PAIR = 8
-_AT_A_GLANCE = 12
 _AROUND_A_CALL = (
     Placer.written_through,
     Placer.after_another_op,
@@ -111,21 +110,23 @@ class _Planner:
         return in_turn([*streams, pairs, singles, pairs, reshape_cases(self._selector, self._scope)])
 
 
-def at_a_glance(selector: Selector, scope: Scope) -> Iterator[OpCase]:
+def _at_a_glance(selector: Selector, scope: Scope) -> Iterator[OpCase]:
     """A few cases on a few calls, cheap enough to ask of every op. Each op draws other ones, so that all differ."""
-    if not (scope.profile.varies_samples and selector.bases) or is_attention(selector.op):
-        return
     rng = selector.rng("glance")
     sample = Placer(rng.choice([*selector.bases, selector.bases[-1]]), selector, scope)
     varied = (Placer(chosen, selector, scope).likely() for chosen in itertools.islice(selector.pairs(), 1))
     meshes = filter(None, map(sample.on_mesh, rng.sample(list(OTHER_MESHES)[:-1], 3)))
     around = itertools.chain.from_iterable(way(sample) for way in rng.sample(_AROUND_A_CALL, len(_AROUND_A_CALL)))
-    others = itertools.chain(*(itertools.islice(own, 1) for own in (sample.every_placement(), meshes, around)))
-    yield from itertools.islice(in_turn([sample.likely(), *varied, others]), _AT_A_GLANCE)
+    others = itertools.chain(
+        *(itertools.islice(own, 1) for own in rng.sample([sample.every_placement(), meshes, around], 3))
+    )
+    return in_turn([sample.likely(), *varied, others])
 
 
 def op_cases(selector: Selector, scope: Scope) -> Iterator[OpCase]:
     if not scope.profile.varies_samples:
         placers = (Placer(Chosen(program), selector, scope) for program in selector.as_recorded())
         return itertools.chain.from_iterable(placer.as_the_peer_does() for placer in placers)
+    if scope.at_a_glance and selector.bases and not is_attention(selector.op):
+        return _at_a_glance(selector, scope)
     return _Planner(selector, scope).cases()

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,6 +21,7 @@ from shardbot_validator.protocol.scope import Scope
 # The default sizes split evenly over 2 ranks; over 3 or 4 they give uneven, size-1 and empty shards.
 _UNSAFE_TO_RESIZE = ("_segment_reduce",)  # Its samples hard-code lengths, and its kernel trusts them.
 _MAX_SAMPLES = 150
+_GLANCED_AT = (0, 1, 2, 4, 7, 12, 20)
 _MAX_BACKWARD_SAMPLES = 30
 _MAX_ELEMENTS = 3000
 _CALLS_OF_CENTRAL_OP = 24
@@ -141,11 +144,14 @@ def _record_for_peer(infos: list[Any], dtype: str | None, max_samples: int | Non
     return {op: {"calls": _stored(made), "named": True} for op, made in calls.items()}
 
 
-def _record(infos: list[Any]) -> dict[str, Any]:
+def _record(infos: list[Any], *, at_a_glance: bool) -> dict[str, Any]:
     calls: dict[str, dict[str, Call]] = defaultdict(dict)
     named = set()
     for info in infos:
-        for index, sample in enumerate(itertools.islice(_samples(info, None, True), _MAX_SAMPLES)):
+        most = max(_GLANCED_AT) + 1 if at_a_glance else _MAX_SAMPLES
+        for index, sample in enumerate(itertools.islice(_samples(info, None, True), most)):
+            if at_a_glance and index not in _GLANCED_AT:
+                continue
             backward = index < _MAX_BACKWARD_SAMPLES or index % 5 == 0
             forward, reverse = calls_made_by(_bound(info, sample), backward=backward)
             named |= {str(call.op) for call in forward} | {str(c.op) for c in reverse if is_backward(str(c.op))}
@@ -157,6 +163,7 @@ def _record(infos: list[Any]) -> dict[str, Any]:
     for op, made in calls.items():
         central = family(op) in _own_families(infos[0]) or is_backward(op) or (len(named) <= 4 and op in named)
         count = _CALLS_OF_CENTRAL_OP if central else _CALLS_OF_OTHER_OP
+        count = math.isqrt(count) if at_a_glance else count
         recorded[op] = {"calls": _stored(most_varied(list(made.values()), count)), "named": op in named}
     return recorded
 
@@ -166,9 +173,10 @@ def record(names: list[str], scope: Scope, allow_composite: bool) -> dict[str, A
     prove_backward_is_recorded()
     # OpInfo seeds every sample, and seeding a GPU that is not there takes longer than making one.
     torch.manual_seed = torch.default_generator.manual_seed
+    inspect.stack = lambda context=1: []  # It also looks for the running test, and would read each caller's source.
     ops.resize_opinfo_samples(dict(zip(("L", "M", "S", "XS"), scope.profile.sample_sizes, strict=True)))
     usable = [info for info in ops.opinfos() if info.name not in _UNSAFE_TO_RESIZE]
     infos = {name: [info for info in usable if info.name == name] for name in names}
     if not scope.profile.varies_samples:
         return {name: _record_for_peer(infos[name], scope.dtype, scope.max_samples, allow_composite) for name in names}
-    return {name: _record(infos[name]) if infos[name] else {} for name in names}
+    return {name: _record(infos[name], at_a_glance=scope.at_a_glance) if infos[name] else {} for name in names}

@@ -109,7 +109,7 @@ class Selector:
             variants = itertools.islice(attention_variants(self.op, self.rng("attention")), self._scope.max_samples)
             typed = (replace(variant, call=self._in_dtype(variant.call)) for variant in variants)
             return list(map(Chosen, filter(None, map(self.program, typed))))
-        count = self._scope.max_samples or _SAMPLES
+        count = 1 if self._scope.at_a_glance else self._scope.max_samples or _SAMPLES
         own = most_varied([call for call in self._recorded if call.op == self.op], 2 * count)
         programs = list(itertools.islice(filter(None, (self._new(self._in_dtype(call)) for call in own)), count))
         if not programs:
