@@ -1,16 +1,29 @@
+import math
 import re
-import shutil
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from shardbot.render.github.comment import headline
-from shardbot.render.page.document import render_page
+from shardbot_validator.protocol.report.findings import SourceLine
 from shardbot_validator.protocol.report.grid import Cell
-from tests.programs import require
+from shardbot_validator.protocol.report.xfails import XfailEntry
+from shardbot_validator.protocol.rules import tensor_text
 from tests.render import reports
-from tests.render.reports import PATCH, change, finding, op, report, report_saying, whole_registry
+from tests.render.page.looking import DESKTOP, PHONE, fits, is_in_sight, listed, resize, sent
+from tests.render.reports import (
+    EXAMPLE,
+    FLIP,
+    PATCH,
+    RULE_LINE,
+    change,
+    finding,
+    op,
+    report,
+    report_saying,
+    whole_registry,
+)
 
 CONTRAST = """
 (element) => {
@@ -24,57 +37,15 @@ CONTRAST = """
 
 
 KINDS = reports.of_every_kind()
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    require(chromium, "Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report's page, which must raise no error, open no dialog and load nothing."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], offline=True)
-    context.set_default_timeout(120_000)
-    page, trouble = context.new_page(), []
-    for event in ("pageerror", "console", "dialog"):
-        page.on(event, lambda what: trouble.append(what))
-    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request))
-
-    def opened(given, width=1280):
-        page.set_viewport_size({"width": width, "height": 800})
-        (tmp_path / "report.html").write_text(render_page(given), encoding="utf-8")
-        page.goto((tmp_path / "report.html").as_uri())
-        return page
-
-    yield opened
-    context.close()
-    assert not trouble
-
-
-def sent(page):
-    """The page as someone sees it who is sent its address."""
-    address = page.url
-    page.goto("about:blank")
-    page.goto(address)
-    return page
-
-
-def listed(page):
-    return page.locator("#table th > button:visible").all_inner_texts()
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_verdict_opens_whole_and_fits_a_phone(show, kind):
-    page = show(KINDS[kind], width=390)
+    page = show(KINDS[kind], PHONE)
     expect(page.locator("h1")).to_contain_text(headline(KINDS[kind]))
     page.evaluate("document.querySelectorAll('details').forEach((details) => (details.open = true))")
     expect(page.locator("script")).to_have_count(2)
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert fits(page)
     assert page.evaluate(
         "[...document.querySelectorAll('#table > thead th')].every((th) => th.scrollWidth <= th.clientWidth)"
     )
@@ -98,48 +69,72 @@ def test_sections_count_rules_as_the_headline_does_and_validate_lists_correct_ru
     expect(page.locator("#table tr", has_text="amax.out")).to_contain_text("always raises")
 
 
-def test_the_grid_has_axes_and_tells_status_and_change_without_colour(show):
-    grid = [
-        Cell(inputs=["R", "S(0)"], outputs="S(0)", status="correct", base_status="correct"),
-        Cell(inputs=["S(0)", "R"], outputs="R", status="incorrect", base_status="communicates"),
-        Cell(inputs=["S(0)", "S(0)"], outputs="", status="refuses"),
-    ]
-    page = show(report(finding(), ops=[op(grid=grid)]))
-    rows = [row.locator("th, td").all_text_contents() for row in page.locator(".grid tr").all()]
-    assert rows == [
-        ["Input 2 →Input 1 ↓", "R", "S(0)"],
-        ["R", "", "✓ correct S(0)"],
-        ["S(0)", "✗ incorrect Rbase: communicates", "⊘ refuses "],
-    ]
-    page.locator(".drawer").get_by_text("How to read a grid").click()
-    for explained in ("DTensor first redistributes", "A strided shard", "a mesh of several dims"):
-        expect(page.locator("#legend").get_by_text(explained)).to_be_visible()
+@pytest.mark.parametrize("mesh", [[4], [2, 2, 2]])
+def test_the_rank_with_the_wrong_value_is_marked_and_takes_no_scrolling_sideways(show, mesh):
+    ranks = math.prod(mesh)
+    right = [[100.125 * rank, -100.25] for rank in range(ranks)]
+    pieces = [*map(str, right[:-1]), "[7.5, -100.25]"]
+    example = replace(
+        EXAMPLE,
+        mesh=mesh,
+        actual=f"7.5 at [{2 * ranks - 2}] and 1 more",
+        expected=f"9.5 at [{2 * ranks - 2}] and 1 more",
+        actual_pieces=pieces,
+    )
+    placement = tensor_text(("S(0)",) * len(mesh))
+    page = show(report(finding(rule=f"{placement} -> {placement}", example=example)), PHONE)
+    wrong = page.locator(".result td", has=page.locator("mark"))
+    expect(wrong).to_have_text(re.compile(rf"^Rank {ranks - 1}.*\[7.5, -100.25\]✗ wrong here"))
+    expect(page.locator(".example")).to_contain_text("other ranks may hold some too")
+    for width in (PHONE, DESKTOP):
+        resize(page, width)
+        page.evaluate("(top) => scrollBy(0, top - 100)", wrong.bounding_box()["y"])
+        assert is_in_sight(wrong) and fits(page)
+        assert wrong.locator(".label").is_visible() != page.locator(".pieces thead").is_visible()
+    assert page.locator(".pieces thead").is_visible() == (ranks == 4)
 
 
-def test_an_unconfirmed_rule_is_not_green(show):
-    page = show(report(finding(kind="unconfirmed", blocking=False, rule="P(sum) -> P(sum)")))
-    expect(page.locator('.grid [data-key="P(sum)"]')).to_have_class(re.compile("^cell unconfirmed"))
+def test_the_changed_line_is_under_the_headline_and_leads_to_its_fault(show):
+    page = show(reports.blocked(), PHONE)
+    line = page.locator("header").get_by_role("link", name="_math_ops.py:412")
+    assert is_in_sight(line) and line.bounding_box()["y"] < 150
+    assert line.locator("code").evaluate("(code) => getComputedStyle(code).fontWeight") == "700"
+    line.click()
+    assert is_in_sight(page.locator("#incorrect summary").get_by_text("_math_ops.py:412"))
 
 
-def test_a_red_cell_explains_itself_leads_to_its_finding_and_has_an_address(show):
-    page = show(report(finding(change="existing", blocking=False)))
-    page.click('.grid [data-key="S(0)"]')
-    expect(sent(page).locator(".explained")).to_contain_text("gives [1., 2.], expected [1., 3.]")
-    page.click(".explained a")
-    assert page.url.endswith("#finding=c0ffee")
-    expect(sent(page).locator("#existing .results")).to_be_in_viewport()
+def test_the_legend_explains_each_spelling_of_a_rule_and_is_linked_from_the_top(show):
+    page = show(report(finding()))
+    page.locator("nav").get_by_text("Legend").click()
+    terms = page.locator("#legend dt:visible").all_inner_texts()
+    assert {"R", "S(0)", "S(d)", "SS(0,2)", "P(sum)", "P(mask)", "P(norm)", "→ ?", "()", "plain"} <= set(terms)
 
 
-def test_changed_cells_are_in_sight_and_a_scrolled_grid_keeps_its_row_labels(show):
-    placements = ["R", *(f"S({dim})" for dim in range(6)), *(f"P({name})" for name in ("avg", "max", "min", "sum"))]
-    grid = [Cell(inputs=[a, b], outputs=b, status="correct") for a in placements[:3] for b in placements]
-    given = report(ops=[op(grid=grid)], rule_changes=[change("gained", "R, P(sum) -> P(sum)", op().op)])
-    for width in (1280, 390):
-        page = show(given, width)
-        page.locator(".drawer").evaluate("(drawer) => drawer.scrollIntoView()")
-        expect(page.locator(".cell.changed").first).to_be_in_viewport(ratio=1)
-    assert page.locator(".drawer .scroll").evaluate("(box) => (box.scrollLeft = 9999, box.scrollLeft)") > 0
-    expect(page.locator('.grid th[scope="row"]').first).to_be_in_viewport(ratio=0.9)
+def test_xfail_flips_show_their_entries_and_guards_and_a_patch_that_no_button_covers(show):
+    entry = XfailEntry(op="nansum", mark="xfail", set="dtensor_fails", source=SourceLine("test/t.py", 2))
+    unbacked = replace(FLIP, test="TestOps::test_renorm", kind="unbacked_failure", guard="u0 < 4", frame=RULE_LINE)
+    page = show(report(xfails=[replace(FLIP, entries=[entry]), unbacked], xfail_patch=PATCH), PHONE)
+    page.locator("nav").get_by_text("Xfail entries").click()
+    expect(page.locator("#xfails li")).to_contain_text(
+        [
+            re.compile("test_nansum: unexpected success.*dtensor_fails.*test/t.py:2", re.S),
+            re.compile("u0 < 4.*:412", re.S),
+        ]
+    )
+    expect(page.locator("#xfails pre .incorrect").last).to_contain_text('xfail("nansum")')
+    button, patch = page.get_by_text("Copy patch").bounding_box(), page.locator("#xfails pre").bounding_box()
+    assert button["y"] + button["height"] <= patch["y"] and fits(page)
+
+
+def test_a_gained_rule_is_stated_counted_and_marked_in_its_cell(show):
+    rules = ["S(0) -> S(0)", "S(1) -> S(1)"]
+    grid = [Cell(inputs=[own], outputs=own, status="correct", base_status="communicates") for own in ("S(0)", "S(1)")]
+    gains = [change("gained", rule, "aten.flip.default", positions=["before dim"]) for rule in rules]
+    page = show(report(ops=[reports.moved("aten.flip.default", [], rules, grid=grid)], rule_changes=gains), PHONE)
+    expect(page.locator(".block")).to_contain_text(re.compile(r"gained\s+S\(d\) → S\(d\) for d before dim"))
+    expect(page.locator("#table td").first).to_have_text("2 (+2)")
+    page.click('.grid .changed[data-key="S(1)"]')
+    expect(page.locator(".explained")).to_contain_text("Gained: S(1) → S(1)")
 
 
 def test_a_rule_change_leads_to_its_op(show):
@@ -203,13 +198,18 @@ def test_every_status_is_legible_in_light_and_in_dark(show):
 
 def test_text_from_a_pr_stays_text(show):
     text = "</script><!--<script>\"'><img src=x onerror=alert(1)></pre></title>{{ 7 * 7 }}\u202e\x00" + "w" * 300
-    page = show(report_saying(text))
+    given = report_saying(text)
+    raising = Cell(inputs=["R"], outputs="?", status="refuses", collectives=[text], error=text)
+    first = replace(given.ops[0], grid=[*given.ops[0].grid, raising], input_names=[text, text])
+    page = show(replace(given, ops=[first, *given.ops[1:]]))
+    page.click(".cell.refuses")
     page.evaluate("document.querySelectorAll('details').forEach((details) => (details.open = true))")
     expect(page.locator("script")).to_have_count(2)
     assert page.locator("img").count() == 0
     assert "<img src=x onerror=alert(1)>" in page.locator(".drawer .cell").first.inner_text()
+    assert "<img src=x onerror=alert(1)>" in page.locator(".explained").inner_text()
     assert not re.search("[\u202e\x00]", page.locator("body").inner_text())
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert fits(page)
 
 
 def test_a_run_that_checked_nothing_says_so(show):
@@ -218,12 +218,19 @@ def test_a_run_that_checked_nothing_says_so(show):
     expect(page.locator("#gaps")).to_contain_text("Nothing was checked.")
 
 
+def test_an_op_of_which_no_case_was_run_shows_no_counts_and_comes_last(show):
+    page = show(report(ops=[op("aten.abs.default", cases=0, grid=[]), op(grid=[])]))
+    assert listed(page) == ["aten.cumsum.default", "aten.abs.default"]
+    expect(page.locator("#table tr", has_text="aten.abs").locator("td")).to_have_text("no case was run")
+
+
 def test_the_whole_registry_is_searchable_and_only_what_is_open_is_drawn(show):
-    page = show(whole_registry())
-    assert (page.locator(".grid .cell").count(), page.locator(".example").count()) == (36, 3)
-    page.fill("#search", "operator_1399")
+    page = show(whole_registry(1350), PHONE, "#op=aten.operator_1349.default&cell=P(max), P(max)")
+    assert is_in_sight(page.locator('.cell[aria-expanded="true"]')) and fits(page)
+    assert (page.locator(".grid .cell.correct").count(), page.locator(".example").count()) == (2 * 36, 3)
+    page.fill("#search", "operator_1348")
     page.locator("#table tr:not([hidden]) th > button").click()
-    assert page.locator(".drawer:not([hidden]) .grid .cell").count() == 36
+    assert page.locator(".drawer:not([hidden]) .grid .cell.correct").count() == 36
     page.fill("#search", "")
     page.click("#more")
     assert page.locator("#table tr[hidden]").count() == 0

@@ -4,14 +4,15 @@ import base64
 import functools
 import hashlib
 import importlib.resources
-import re
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from urllib.parse import urlencode
 
 import jinja2
 from markupsafe import Markup
 
-from shardbot.render.page.grid import drawer
+from shardbot.render.page import values
+from shardbot.render.page.grid import Linked, drawer
 from shardbot.render.wording import changes, coverage, summary, text
 from shardbot.render.wording.advice import advice
 from shardbot.render.wording.context import NO_CONTEXT, CommentContext
@@ -19,10 +20,9 @@ from shardbot.render.wording.example import picture_of
 from shardbot.render.wording.headline import besides, icon, kept_rules, long_reason, sentence
 from shardbot.render.wording.quoting import PLAIN
 from shardbot_validator.protocol.report import Report
-from shardbot_validator.protocol.report.findings import Finding, RuleChange
+from shardbot_validator.protocol.report.findings import Finding, RuleChange, SourceLine
 
 _MOST_NAMED = 200
-_NUMBER = re.compile(r"(-?(?:\d[\d.]*(?:e[-+]?\d+)?|nan|inf)|True|False)")
 
 
 def render_page(report: Report, context: CommentContext = NO_CONTEXT) -> str:
@@ -31,12 +31,13 @@ def render_page(report: Report, context: CommentContext = NO_CONTEXT) -> str:
     findings, changed = defaultdict(list), defaultdict(list)
     for address, cause in (named for causes in sections.values() for named in causes.items()):
         for finding in cause.findings:
-            findings[finding.op].append((finding, address))
+            findings[finding.op].append(Linked(finding, address))
     for change in report.rule_changes:
         changed[change.op].append(change)
     rows, failing = summary.rows_of(report), summary.failing_ops(report)
     marks = {row.op.op: _marks(row, [f for f, _ in findings[row.op.op]], changed[row.op.op]) for row in rows}
-    rows.sort(key=lambda row: (row.op.op not in failing, "changed" not in marks[row.op.op]))
+    rows.sort(key=lambda row: (row.op.op not in failing, "changed" not in marks[row.op.op], not row.op.cases))
+    raising = coverage.always_raising(report)
     return _template().render(
         report=report,
         context=context,
@@ -54,6 +55,7 @@ def render_page(report: Report, context: CommentContext = NO_CONTEXT) -> str:
                 ],
             )
         ),
+        blamed_lines=_blamed_lines(sections),
         checked=coverage.checked(report, PLAIN),
         uncovered=coverage.uncovered(report, PLAIN, _MOST_NAMED),
         left_out=coverage.left_out(report, PLAIN, _MOST_NAMED),
@@ -64,7 +66,7 @@ def render_page(report: Report, context: CommentContext = NO_CONTEXT) -> str:
         lists_rules=summary.lists_rules(report),
         failing=failing,
         marks=marks,
-        raising=coverage.always_raising(report),
+        uncounted={row.op.op: _in_place_of_counts(row, raising) for row in rows},
         unchecked=coverage.unchecked_by_reason(report),
         # As elements, the whole registry's grids would take seconds to load.
         drawers=[drawer(row.op, findings[row.op.op], changed[row.op.op]) for row in rows],
@@ -106,23 +108,26 @@ def _marks(row: summary.Row, findings: list[Finding], changed: list[RuleChange])
     return [mark for mark, applies in marks.items() if applies]
 
 
-def _stacked(value: str) -> str:
-    """A nested list with each row on a line of its own."""
-    depth = min(len(value) - len(value.lstrip("[")), 8)
-    return re.sub(r"\], (\[+)", lambda row: f"],\n{row[1].rjust(depth)}", value)
+def _in_place_of_counts(row: summary.Row, raising: Collection[str]) -> str:
+    """Empty for a row whose counts mean something."""
+    if not row.counts:
+        return "always raises" if row.op.op in raising else "not checked"
+    return "" if row.op.cases else "no case was run"
 
 
-def _marked(value: str, other: str) -> list[tuple[str, bool]]:
-    """`value` in pieces, with the numbers flagged that differ from those of `other`, if the two have one shape."""
-    pieces, others = _NUMBER.split(value), _NUMBER.split(other)
-    if len(pieces) != len(others):
-        return [(value, False)]
-    return [(piece, index % 2 == 1 and piece != others[index]) for index, piece in enumerate(pieces)]
+def _blamed_lines(sections: dict[summary.Section, dict[str, summary.Cause]]) -> dict[SourceLine, str]:
+    """The lines that the faults of the headline come from, each with the address of its first cause."""
+    lines: dict[SourceLine, str] = {}
+    for address, cause in sections["incorrect"].items():
+        if cause.source and (cause.first.blocking or cause.first.change is None):
+            lines.setdefault(cause.source, address)
+    return lines
 
 
-def _inline_asset(name: str) -> dict[str, str]:
-    """Its text, and the hash by which the page's policy allows it and nothing else."""
-    source = importlib.resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+def _inline_asset(*names: str) -> dict[str, str]:
+    """Their text, and the hash by which the page's policy allows it and nothing else."""
+    folder = importlib.resources.files(__package__)
+    source = "\n".join(folder.joinpath(name).read_text(encoding="utf-8") for name in names)
     return {"text": Markup(source), "hash": base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}
 
 
@@ -136,8 +141,9 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(summary.FILTERS, marked=_marked, stacked=_stacked, picture=picture_of)
+    environment.filters.update(summary.FILTERS, picture=picture_of)
+    environment.filters.update(against=values.against, stacked=values.stacked, result_pieces=values.result_pieces)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    assets = {"style": _inline_asset("page.css"), "script": _inline_asset("page.js")}
+    assets = {"style": _inline_asset("page.css"), "script": _inline_asset("page.js", "grid.js", "address.js")}
     shared = {"titles": summary.TITLES, "signs": changes.SIGNS, "address": _address}
     return environment.get_template("page.html.jinja", globals=shared | assets)
