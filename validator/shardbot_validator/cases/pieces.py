@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from shardbot_validator.cases.blocks import condensed, in_blocks
 from shardbot_validator.cases.values import generator, magnitude, power_of_two
 from shardbot_validator.protocol.placement import AVG, MAX, MIN, SUM, Placement, Placements, R
 
@@ -51,7 +52,8 @@ def _shares(tensor: Any, placement: Placement, ranks: int, shares: Shares, seed:
     source = generator(seed)
 
     def draw(low: int, high: int) -> Any:
-        return torch.randint(low, high, (ranks, *tensor.shape), generator=source)
+        drawn = torch.randint(low, high, (ranks, *tensor.shape), generator=source)
+        return drawn if condensed(tensor) is None else torch.stack(list(map(in_blocks, drawn)))
 
     is_integer = not (tensor.is_floating_point() or tensor.is_complex())
     finite = tensor if is_integer else tensor.nan_to_num(0, 0, 0)

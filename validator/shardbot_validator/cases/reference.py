@@ -11,8 +11,6 @@ from shardbot_validator.cases.programs import Judged, Program
 from shardbot_validator.cases.values import identical, magnitude
 from shardbot_validator.internals.ops import marking_uninitialised_memory, tree_leaves
 
-_MAX_OUTPUT_ELEMENTS = 50_000
-
 
 def run_plain(program: Program, tensors: list[Any], rank: int = 0, device: str = "cpu") -> list[Any]:
     """It may write to `tensors`."""
@@ -60,7 +58,7 @@ def _judged(output: Any, marked: Any) -> Judged:
     return "values"
 
 
-def what_is_defined(program: Program, device: str, *, is_random: bool) -> tuple[list[Any], list[Judged]]:
+def what_is_defined(program: Program, device: str, *, is_random: bool, most: int) -> tuple[list[Any], list[Judged]]:
     """The outputs, and how much of each to judge. Raises if the program is invalid, even where torch does not."""
 
     def run(*, high: bool) -> list[Any]:
@@ -71,8 +69,8 @@ def what_is_defined(program: Program, device: str, *, is_random: bool) -> tuple[
         return outputs
 
     outputs = run(high=False)
-    if sum(output.numel() for output in outputs if torch.is_tensor(output)) > _MAX_OUTPUT_ELEMENTS:
-        raise ValueError("the result is too large")
+    if sum(output.numel() for output in outputs if torch.is_tensor(output)) > most:
+        raise ValueError(f"its result has over {most:,} elements, which is shardbot's limit")
     if is_random:
         return outputs, ["nothing" if output is None else "shape" for output in outputs]
     with marking_uninitialised_memory():

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardbot_validator.cases.blocks import condensed, spread_source
 from shardbot_validator.cases.gpu import KERNELS_ON_THE_GPU
 from shardbot_validator.cases.layouts import SOURCES
 from shardbot_validator.cases.ops.calls import literal
@@ -112,6 +113,8 @@ class Float8AsBytes(TorchDispatchMode):
 
 
 def _tensor(tensor: Any) -> str:
+    if (few := condensed(tensor)) is not None:
+        return spread_source(_tensor(few), tensor.shape)
     is_default = tensor.dtype in (torch.float32, torch.int64, torch.bool) and tensor.numel()
     options = "" if is_default else f", dtype={tensor.dtype}"
     if not tensor.numel():

@@ -14,5 +14,10 @@ def family(op: str) -> str:
     return name.strip("_").removesuffix("_functional")
 
 
+def is_torchs(op: str) -> bool:
+    return op.startswith(("aten.", "prims."))
+
+
 def is_backward(op: str) -> bool:
-    return "backward" in op
+    """Whether it follows torch's conventions for a backward op. A library's need not, whatever its name."""
+    return is_torchs(op) and "backward" in op

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shardbot_validator.cases.blocks import condensed, spread
 from shardbot_validator.cases.layouts import laid_out, layout_of
 from shardbot_validator.cases.programs import short_hash
 from shardbot_validator.internals import ops
@@ -18,6 +19,8 @@ _CONSTANTS = {name: value for name, value in vars(torch).items() if isinstance(v
 
 def encode(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
+        if value.is_contiguous() and (few := condensed(value)) is not None:
+            return {"blocks": encode(few), "shape": list(value.shape)}
         real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
         stored = {"values": real.flatten().tolist(), "shape": list(value.shape), "dtype": encode(value.dtype)}
         return stored if value.is_contiguous() else stored | {"layout": layout_of(value)}
@@ -40,6 +43,8 @@ def decode(value: Any) -> Any:
             return _CONSTANTS[name]
         case {"complex": [real, imaginary]}:
             return complex(real, imaginary)
+        case {"blocks": few, "shape": shape}:
+            return spread(decode(few), shape)
         case {"values": values, "shape": shape, "dtype": stored}:
             dtype = decode(stored)
             if dtype.is_complex:

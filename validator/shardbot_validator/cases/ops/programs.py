@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from shardbot_validator.cases.blocks import values_needed
 from shardbot_validator.cases.gpu import kernels_on
 from shardbot_validator.cases.layouts import BROADCASTS, LAYOUTS, laid_out, layout_of
 from shardbot_validator.cases.margins import WithMargins
@@ -19,6 +20,7 @@ from shardbot_validator.cases.programs import Judged, Program, short_hash
 from shardbot_validator.cases.reference import expected_outputs, what_is_defined
 from shardbot_validator.cases.values import identical
 from shardbot_validator.internals.ops import returns
+from shardbot_validator.protocol.names import is_torchs
 from shardbot_validator.protocol.results import Json
 
 WarmUp = Literal["dtype", "strides", "mesh"]
@@ -27,7 +29,9 @@ _WARMED_WITH = {
     "strides": LAYOUTS["transposed"],
     "mesh": "DTensor.from_local({0}.to_local(), sibling, {0}.placements, shape={0}.shape, stride={0}.stride())",
 }
-_MAX_ELEMENTS = 6000
+MAX_VALUES, MAX_ELEMENTS = 6000, 600_000
+"""Of a call's tensors together. Only tensors in blocks have more elements than values."""
+_MAX_ATEN_RESULT = 50_000
 RANDOM_STATE = ("rng_state", "unused", "philox_seed", "philox_offset")
 """What attention passes from its forward op to its backward op. Without dropout, CUDA leaves it uninitialised."""
 
@@ -170,13 +174,18 @@ def _mutated(call: Call, device: str) -> tuple[int, ...]:
     )
 
 
+def is_too_large(call: Call) -> bool:
+    return call.elements > MAX_ELEMENTS or sum(map(values_needed, call.tensors)) > MAX_VALUES
+
+
 def build_program(variant: Variant, device: str) -> tuple[OpProgram, list[Any]]:
     """The program, and those of its outputs that have values. Raises if the plain op rejects it."""
     variant = replace(variant, call=with_outs(variant.call, device))
-    if not variant.call.tensors or variant.call.elements > _MAX_ELEMENTS:
+    if not variant.call.tensors or is_too_large(variant.call):
         raise ValueError("it has no tensor, or too large a one")
     program = _written(variant, _mutated(variant.call, device), ())
-    outputs, judged = what_is_defined(program, device, is_random=_is_random(variant.call))
+    most = _MAX_ATEN_RESULT if is_torchs(str(variant.call.op)) else MAX_ELEMENTS
+    outputs, judged = what_is_defined(program, device, is_random=_is_random(variant.call), most=most)
     if "storage_offset" in variant.call.parameters:  # With margins, a view past the end of its tensor raises nothing.
         expected_outputs(program, device)
     for name in ("output_mask", "grad_input_mask"):
