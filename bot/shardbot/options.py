@@ -12,6 +12,8 @@ class Options:
     """Names and globs. In a diff they replace the affected ops."""
     load: str | None = None
     """A file or module that registers rules. Among `ops`, it stands for all of those."""
+    backward: bool = True
+    """`validate` follows the loaded examples that require grad into their backward."""
     all_registered: bool = False
     profile: Literal["default", "pytorch"] = "default"
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -5,6 +5,7 @@ Both do their work in forks, so the caller's process is never patched. They need
 
 import contextlib
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,18 +58,27 @@ def check_sharding(
 
     `op` is a `torch.ops` overload or packet, or a function made by `torch.library.custom_op`. `args` and `kwargs` hold
     plain tensors of any size. Returns the rules that were right with no communication, such as `S(0), R -> S(0)`.
-    Raises ShardingError with the smallest counterexample, and NotChecked if DTensor ran no case.
+    If a tensor requires grad, the rules of the backward's custom ops are checked too, and the backward must run on
+    DTensors. Raises ShardingError with the smallest counterexample, and NotChecked if DTensor ran no case, or the
+    backward raises. A wrong result that is not the rule's doing is a warning.
     """
     __tracebackhide__ = True
     try:
-        name, rules, witness, why_not = check_one_op(op, tuple(args), dict(kwargs or {}), cases, seed)
+        outcomes = check_one_op(op, tuple(args), dict(kwargs or {}), cases, seed)
     except ForkFailed as failure:
         raise NotChecked(f"{op} was not checked: {failure}") from failure
-    if witness:
-        raise _error(name, witness.rule, witness.detail, witness)
-    if why_not:
-        raise NotChecked(f"{name} was not checked: {why_not}")
-    return rules
+    name = outcomes[0].op
+    for own in outcomes:
+        for excused in own.excused:
+            warnings.warn(f"{own.op}: {excused}", stacklevel=2)
+        if witness := own.witness:
+            where = "" if own.op == name else f", in the backward of {name}"
+            needs = f"; it takes {witness.needs} to show" if witness.needs else ""
+            raise _error(own.op, witness.rule, witness.detail, witness, where + needs)
+    for own in outcomes:
+        if own.why_not_checked:
+            raise NotChecked(f"{own.op} was not checked: {own.why_not_checked}")
+    return list(outcomes[0].correct_rules)
 
 
 @dataclass

@@ -5,6 +5,7 @@ from dataclasses import replace
 from shardbot.options import Options
 from shardbot.review.engine import Engine, in_groups
 from shardbot.review.findings.draft import Draft
+from shardbot.review.findings.examples import add_gaps_of_examples
 from shardbot.review.findings.faults import Faults
 from shardbot.review.planning.budget import Target, in_part, spread_evenly, whole
 from shardbot.review.running.trees import Trees, one_tree
@@ -20,6 +21,7 @@ from shardbot_validator.protocol.subjects import is_op
 
 def _targets(engine: Engine) -> list[Target]:
     asked, subjects = engine.named.ops, engine.subjects
+    asked = engine.planner.own.with_backward_ops(asked) if engine.options.backward else asked
     others = subjects.everything(engine.trees.samples[0]) if engine.options.all_registered else set()
     return [
         Target(subject=subjects[name], required_by=asked.get(name, "every op"), group=(name,), at_least_one_step=True)
@@ -38,6 +40,8 @@ def _validate(trees: Trees, draft: Draft, options: Options, host: Host, budget: 
             checker.find_missing_rules(group)
         engine.conclude(draft, checker, group, Faults())
     engine.end(draft, checker)
+    if options.backward:
+        add_gaps_of_examples(draft, engine.planner.own, engine.subjects)
     if options.ops and options.xfails and options.part[0] == 0:
         ops = sorted(filter(is_op, engine.named.ops))
         return op_xfails(trees.head.tree, engine.named.opinfos, ops, options, host).add_to(draft.report())

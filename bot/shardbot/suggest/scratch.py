@@ -80,4 +80,4 @@ def check(checkout: Change | None, strategies: Sequence[Strategy], options: Opti
     with tempfile.TemporaryDirectory(prefix="shardbot-suggest-") as scratch:
         file = Path(scratch, "shardbot_suggested.py")
         file.write_text(_BESIDE_A_LIBRARY.format(**vars(library)) + module_of(strategies), encoding="utf-8")
-        return validate_ops(checkout, replace(options, load=str(file), xfails=False), host)
+        return validate_ops(checkout, replace(options, load=str(file), backward=False, xfails=False), host)

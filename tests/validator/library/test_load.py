@@ -50,6 +50,38 @@ def test_a_repro_shows_the_fault(ran, tmp_path):
     assert (done.returncode, "MISMATCH" in done.stdout) == (1, True)
 
 
+@pytest.fixture(scope="module")
+def trained():
+    forward_ops = "running_sum,masked,no_formula,clip,*_tiles"
+    return shardbot("validate", forward_ops, "--load", KERNELS.with_name("training.py"), *QUICKLY, "--max-samples", "1")
+
+
+def by_name(findings):
+    return {found["op"].split(".")[1]: found for found in findings}
+
+
+def test_naming_an_op_checks_the_rules_of_its_backward(trained):
+    assert by_name(trained.findings(kind="incorrect")).keys() == {"bad_sum_backward", "bad_clip_grad", "bad_tiles"}
+
+
+def test_a_backward_that_raises_on_dtensors_is_named_with_its_line(trained):
+    raising = by_name(trained.findings(kind="refuses"))
+    assert raising.keys() == {"masked", "clip"}
+    assert "mixed torch.Tensor and DTensor" in raising["masked"]["detail"]
+    assert "(training.py:" in raising["masked"]["detail"]
+    assert "training.no_rule" in raising["clip"]["detail"]
+
+
+def test_whole_tiles_are_sharded_and_their_repro_is_short(trained):
+    found = by_name(trained.findings(kind="incorrect"))["bad_tiles"]
+    assert (found["rule"], len(found["repro"]) < 5000) == ("S(1) -> S(1)", True)
+    assert "S(0) -> S(0)" in trained.ops["training.bad_tiles.default"]["correct_rules"]
+
+
+def test_tiles_over_the_limit_name_the_limit(trained):
+    assert "[640, 640], and shardbot's limit is 300,000" in trained.ops["training.huge_tiles.default"]["not_checked"]
+
+
 SHADOWED = """
 import torch
 from torch.distributed.tensor.experimental import register_sharding

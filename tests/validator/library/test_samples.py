@@ -1,9 +1,15 @@
 """Examples of real size become small calls that the op still accepts."""
 
+import pytest
 import torch
 from torch import Tensor
 
+from shardbot_validator.cases.blocks import condensed, in_blocks, spread_source
+from shardbot_validator.cases.ops.calls import decode, encode
+from shardbot_validator.library.planning import plan
 from shardbot_validator.library.samples import call_of, samples_from, samples_from_schema
+from shardbot_validator.protocol.examples import Examples
+from shardbot_validator.protocol.scope import Scope
 
 
 def define(function):
@@ -13,6 +19,11 @@ def define(function):
 @define
 def blocks_of_128(x: Tensor) -> Tensor:
     return x.view(len(x), -1, 128).amax(-1)
+
+
+@define
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    return (codes.float().view(len(scales), 128, scales.shape[1], 128) * scales[:, None, :, None]).view(codes.shape)
 
 
 @define
@@ -41,9 +52,33 @@ def shapes(call):
 
 
 def test_a_block_size_that_is_built_in_still_divides():
-    smallest, *others = samples_from(call_of(blocks_of_128, [torch.randn(128, 1024)], {}))
-    assert shapes(smallest) == [[4, 128]]
+    shared, smallest, *others = samples_from(call_of(blocks_of_128, [torch.randn(128, 5 * 128)], {}))
+    assert (shapes(shared), shapes(smallest)) == ([[4, 256]], [[4, 128]])
     assert [[4, 384]] in map(shapes, others)
+
+
+@pytest.mark.parametrize("tiles", [(1, 1), (7, 5)])
+def test_tiles_and_their_scales_become_two_each_way_and_differ(tiles):
+    codes = torch.randn(tiles[0] * 128, tiles[1] * 128).to(torch.float8_e4m3fn)
+    shared, *_ = samples_from(call_of(dequantize, [codes, torch.rand(tiles)], {}))
+    assert shapes(shared) == [[256, 256], [2, 2]]
+    assert len(shared.tensors[0].float().view(2, 128, 2, 128).sum((1, 3)).unique()) == 4
+
+
+@pytest.mark.parametrize("shape", [(256, 128), (3, 13, 50), (1030,)])
+def test_a_large_tensor_in_blocks_is_stored_and_written_in_few_values(shape):
+    tensor = in_blocks(torch.randn(shape))
+    few = condensed(tensor)
+    assert few.numel() == len(tensor.unique()) < 500
+    assert len(str(encode(tensor))) < 12_000
+    assert torch.equal(decode(encode(tensor)), tensor)
+    assert torch.equal(eval(spread_source("few", shape)), tensor)
+
+
+def test_no_case_of_a_librarys_op_is_on_a_flattened_mesh():
+    forms = samples_from(call_of(pick, [torch.randn(6, 4), torch.tensor([1, 0, 3, 2])], {}))
+    cases = plan(str(pick), Examples(forms=[[form.json for form in forms]]), 200, Scope()).cases.cases
+    assert {case["mesh"].kind for case in cases if case["mesh"].ndim == 2} == {"whole"}
 
 
 def test_sizes_shrink_with_the_arguments_that_they_depend_on():

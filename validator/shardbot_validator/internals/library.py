@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardbot_validator.internals import private
+from shardbot_validator.internals import attribute, private
 from shardbot_validator.internals.dtensor import rule_tables
 from shardbot_validator.internals.ops import OpOverload, OpOverloadPacket, is_composite, overload
 
@@ -78,3 +78,10 @@ def users_function(entry: Any) -> tuple[str, CodeType] | None:
     """The module and code of the function that an entry of a table wraps, unless that is torch's own."""
     own = (function for function in _functions_in(entry) if not is_in_torch(function.__code__.co_filename))
     return next(((function.__module__, function.__code__) for function in own), None)
+
+
+def call_node(node: Any, gradients: dict[int, Any]) -> Any:
+    """Runs one autograd node without the engine. `gradients` are by the forward output's number."""
+    count = len(attribute(node, "_input_metadata"))
+    run = node.apply if isinstance(node, private("torch.autograd.function:BackwardCFunction")) else node
+    return run(*map(gradients.get, range(count)))

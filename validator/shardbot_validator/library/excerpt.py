@@ -81,7 +81,8 @@ def _setup(op: str) -> str:
     module, file = found[0], Path(found[1].co_filename)
     is_test = file.name.startswith(("test_", "conftest")) or file.stem.endswith("_test")
     is_packaged = bool(getattr(sys.modules.get(module), "__package__", "")) or "site-packages" in file.parts
-    if is_packaged and not is_test and module != "__main__":
+    is_made_by_a_function = "<locals>" in found[1].co_qualname  # Its statements would lack that one's arguments.
+    if (is_packaged or is_made_by_a_function) and not is_test and module != "__main__":
         return f"import {module}  # Registers the rule."
     if not file.is_file():
         return "# Define the op and register its rule here."

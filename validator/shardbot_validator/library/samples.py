@@ -1,28 +1,23 @@
-"""The samples of a library's ops: the calls that its `examples()` makes, made small, or else guesses from a schema."""
+"""The samples of a library's ops: its author's calls, made small, or else guesses from a schema."""
 
-import contextlib
 import itertools
 import random
-import sys
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from shardbot_validator.cases.blocks import condensed, in_blocks, spread
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.deriving import type_of
-from shardbot_validator.cases.ops.recording import most_varied
+from shardbot_validator.cases.ops.programs import MAX_ELEMENTS, MAX_VALUES, is_too_large
 from shardbot_validator.cases.programs import short_hash
 from shardbot_validator.cases.values import distinct, on_grid
-from shardbot_validator.internals import library, ops
-from shardbot_validator.library import importing
+from shardbot_validator.internals import ops
 from shardbot_validator.library.domain import Domain
 from shardbot_validator.library.sizes import Resizer
-from shardbot_validator.protocol.results import Json
 from shardbot_validator.server.crashes import may_try
 
-_EXAMPLES_PER_OP = 6
 _FORMS_PER_EXAMPLE = 12
 _MOST_GUESSES = 1500
 _NOT_STORED = ("device", "generator", "pin_memory")
@@ -39,6 +34,8 @@ def call_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Call:
 
 def _telling(tensor: Any, rng: random.Random) -> Any:
     """An example of ones or zeros would pass under most wrong rules."""
+    if (few := condensed(tensor)) is not None:
+        return spread(_telling(few, rng), tensor.shape)
     is_constant = tensor.is_floating_point() and tensor.numel() > 1 and len(tensor.float().unique()) == 1
     return distinct(tensor.shape, tensor.dtype, rng) if is_constant else on_grid(tensor)
 
@@ -47,54 +44,37 @@ def _widened(tensor: Any) -> Any:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def samples_from(example: Call) -> list[Call]:
-    """Small calls like `example`, the smallest first. Raises if the op rejects it."""
+def samples_from(example: Call, also: Callable[[Call], bool] = lambda call: True) -> list[Call]:
+    """Small calls like `example`, for which `also` holds. The best to vary comes first. Raises if the op rejects it."""
     domain, rng = Domain.of([example]), random.Random(0)
 
     def accepts(call: Call) -> bool:
-        return may_try(short_hash(call.signature)) and call in domain
+        return may_try(short_hash(call.signature)) and call in domain and also(call)
 
-    def prepared(call: Call) -> Call:
-        for change in (_widened, lambda tensor: _telling(tensor, rng)):
+    def with_each(call: Call, *changes: Callable[[Any], Any]) -> Call:
+        for change in changes:
             changed = call.with_tensors(map(change, call.tensors))
             call = changed if accepts(changed) else call
         return call
 
-    smallest, *others = itertools.islice(Resizer(example, accepts).forms(), _FORMS_PER_EXAMPLE)
-    in_own_dtype = [smallest] if any(_widened(tensor) is not tensor for tensor in smallest.tensors) else []
-    return [prepared(smallest), *in_own_dtype, *map(prepared, others)]
+    def prepared(call: Call) -> Call:
+        return with_each(call, _widened, in_blocks, lambda tensor: _telling(tensor, rng))
+
+    first, *others = itertools.islice(Resizer(example, accepts, MAX_ELEMENTS).forms(), _FORMS_PER_EXAMPLE)
+    is_narrow = any(_widened(tensor) is not tensor for tensor in first.tensors)
+    return [prepared(first), *([with_each(first, in_blocks)] if is_narrow else []), *map(prepared, others)]
 
 
-def _calls_of_examples() -> dict[str, dict[str, Call]]:
-    calls: dict[str, dict[str, Call]] = defaultdict(dict)
-    own = set(importing.loaded.ops)
-
-    def note(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = call_of(op, args, kwargs) if str(op) in own else None
-        if call and call.tensors and call.signature not in calls[str(op)]:
-            before = call.with_tensors(tensor.detach().clone() for tensor in call.tensors)
-            result = op(*args, **kwargs)  # A call that the op rejects, and `examples` catches, is no sample.
-            calls[str(op)][call.signature] = before
-            return result
-        return op(*args, **kwargs)
-
-    torch.manual_seed(0)
-    try:
-        with ops.Intercepting(note):
-            made = getattr(sys.modules[library.imported[0]], "examples", lambda: None)()
-            list(made if isinstance(made, Iterator) else ())
-    except BaseException as error:
-        raise importing.LibraryError(f"its examples() raises {importing.where_it_raised(error)}") from None
-    return calls
-
-
-def record_examples() -> dict[str, list[list[Json]]]:
-    recorded: dict[str, list[list[Json]]] = defaultdict(list)
-    for op, calls in _calls_of_examples().items():
-        for example in most_varied(list(calls.values()), _EXAMPLES_PER_OP):
-            with contextlib.suppress(TypeError):  # An argument that cannot be written down.
-                recorded[op].append([call.json for call in samples_from(example)])
-    return recorded
+def why_too_large(forms: list[Call]) -> str | None:
+    """The smallest must leave room for a second rank's tile."""
+    smallest = min(forms, key=lambda call: call.elements)
+    shapes = ", ".join(str(list(tensor.shape)) for tensor in smallest.tensors)
+    found = f"the smallest call found has tensors of {shapes}"
+    if smallest.elements > MAX_ELEMENTS // 2:
+        return f"{found}, and shardbot's limit is {MAX_ELEMENTS // 2:,} elements"
+    if all(map(is_too_large, forms)):
+        return f"{found} and values that may not repeat, and shardbot's limit is {MAX_VALUES:,} of those"
+    return None
 
 
 def _tensors_for(name: str, first: tuple[int, ...], rng: random.Random) -> list[Any]:

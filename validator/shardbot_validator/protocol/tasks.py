@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar, dataclass_transform
 
+from shardbot_validator.protocol.examples import Differentiated, Examples, RaisingBackward
 from shardbot_validator.protocol.results import (
     Answer,
     Cases,
@@ -97,16 +98,21 @@ class ImportLibrary(Task[None]):
     start: str
 
 
-class RecordExamples(Task[dict[str, list[list[Json]]]]):
-    """For each of the library's ops, each call that its `examples()` makes, in several small forms."""
+class RecordExamples(Task[dict[str, Examples]]):
+    """For each of the library's ops, the calls that its `examples()` makes, and those of their backward."""
 
-    handler = "library.samples:record_examples"
+    handler = "library.examples:record_examples"
+
+
+class TryBackward(Task[RaisingBackward | None]):
+    handler = "library.backward:first_raising"
+    calls: list[Differentiated]
 
 
 class PlanOwnCases(Task[Plan]):
     handler = "library.planning:plan"
-    op: str
-    examples: list[list[Json]]
+    name: str
+    given: Examples
     count: int
     scope: Scope
 

@@ -1,7 +1,7 @@
 """Turns flagged cases into findings. Each claim about a tree is tried on that tree's real ranks."""
 
 import functools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +18,7 @@ from shardbot.review.running.real_ranks import Suspect, Tried, ask_real_ranks, s
 from shardbot.review.running.results import SubjectResults
 from shardbot.runner.host import Host
 from shardbot.runner.validator import Validator
+from shardbot_validator.protocol.confirming import suspects_among, wrong_by_rule
 from shardbot_validator.protocol.report.findings import Finding, Novelty
 from shardbot_validator.protocol.results import Answer, CaseResult, Witness
 from shardbot_validator.protocol.rules import Rule
@@ -35,15 +36,6 @@ class Faults:
     findings: list[Finding] = field(default_factory=list)
     unanswered: dict[str, str] = field(default_factory=dict)
     """For a subject, why one of its faults could be neither confirmed nor dismissed."""
-
-
-def _by_rule(results: Iterable[CaseResult]) -> dict[Rule, list[CaseResult]]:
-    """The incorrect cases of each rule. The best example comes first, and so does the rule that has it."""
-    rules = defaultdict(list)
-    wrong = (result for result in results if result.status == "incorrect")
-    for result in sorted(wrong, key=lambda result: (result.is_special, result.size, result.id)):
-        rules[result.rule].append(result)
-    return dict(rules)
 
 
 def _worth_shrinking(suspects: Iterable[Suspect]) -> list[Suspect]:
@@ -100,7 +92,7 @@ class NewFaults:
     def _suspects(self, name: str, own: SubjectResults, *, on_one_dim: bool) -> Iterator[Suspect]:
         at_base = own.base.results
         differing = (r for r in own.head.results.values() if not is_the_bases_fault(r, at_base.get(r.id)))
-        for rule, results in _by_rule(differing).items():
+        for rule, results in wrong_by_rule(differing).items():
             tried = self._tried.setdefault((name, rule), set())
             if (rule.mesh_dims == 1) != on_one_dim or not (left := [r for r in results if r.id not in tried]):
                 continue
@@ -174,11 +166,7 @@ def _known_suspects(own: SubjectResults, *, of_base: bool) -> Iterator[tuple[Sus
             "fixed": [result for result in own.base.results.values() if now[result.id].is_right],
         }
     for change, results in groups.items():
-        rules = _by_rule(results)
-        grave = {rule for rule, cases in rules.items() if not cases[0].is_special}
-        for rule, (best, *_) in rules.items():
-            if not rule.is_implied_by(grave if rule in grave else rules):
-                yield Suspect(best, own.wrong[best.id]), change
+        yield from ((Suspect(best, own.wrong[best.id]), change) for best in suspects_among(results))
 
 
 def known_faults(

@@ -5,17 +5,18 @@ They are planned in the head, which alone has imported the library, and never ca
 
 import fnmatch
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from shardbot.errors import UsageError
 from shardbot.runner.host import Host
 from shardbot.runner.pool import each_done
 from shardbot.runner.server import TaskFailed
 from shardbot.runner.validator import Validator
+from shardbot_validator.protocol.examples import Examples, RaisingBackward
 from shardbot_validator.protocol.names import packet
-from shardbot_validator.protocol.results import Json, Library, Plan
+from shardbot_validator.protocol.results import Library, Plan
 from shardbot_validator.protocol.scope import Scope
-from shardbot_validator.protocol.tasks import PlanOwnCases, RecordExamples
+from shardbot_validator.protocol.tasks import PlanOwnCases, RecordExamples, TryBackward
 
 
 def own_ops(typed: str, load: str, library: Library) -> dict[str, str]:
@@ -36,15 +37,26 @@ class OwnPlanner:
         self._plan = functools.cache(self._plan_anew)
 
     @functools.cached_property
-    def examples(self) -> dict[str, list[list[Json]]]:
+    def examples(self) -> dict[str, Examples]:
         try:
             return self._head.run(RecordExamples())
         except TaskFailed as failure:
             raise TaskFailed(f"the library has no samples: {failure}") from failure
 
+    def of(self, ops: Iterable[str]) -> dict[str, Examples]:
+        return {op: self.examples[op] for op in ops if op in self._library.ops and op in self.examples}
+
+    def with_backward_ops(self, asked: dict[str, str]) -> dict[str, str]:
+        """Each op with the name that requires it. Those that a backward calls are required by their own."""
+        return {op: op for own in self.of(asked).values() for op in own.backward_ops} | asked
+
+    def raising_backward(self, op: str) -> RaisingBackward | None:
+        own = self.examples[op]
+        return own.raising or (self._head.run(TryBackward(own.differentiated)) if own.differentiated else None)
+
     def _plan_anew(self, op: str, count: int) -> Plan | TaskFailed:
         try:
-            return self._head.run(PlanOwnCases(op, self.examples.get(op, []), count, self._scope))
+            return self._head.run(PlanOwnCases(op, self.examples.get(op, Examples()), count, self._scope))
         except TaskFailed as failure:
             return failure
 
