@@ -9,13 +9,12 @@ import sys
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable
 
-from shardbot.review.targets.index import kinds
-
 from shardbot.options import Options
 from shardbot.review.change.statements import read_source
 from shardbot.review.engine import Engine, in_groups
 from shardbot.review.planning.target import Target
 from shardbot.review.running.trees import one_tree
+from shardbot.review.targets.kinds import kinds
 from shardbot.runner.host import Host
 from shardbot.trees.overlay import Build
 from shardbot_validator.protocol.checked_code import DISTRIBUTED_CODE, DTENSOR, FSDP
@@ -50,13 +49,15 @@ def executed_lines(host: Host, most: int | None, is_wanted: Callable[[str], bool
         engine, registry = Engine(trees, options, host), trees.head.registry
         names = filter(is_wanted, engine.subjects.everything(trees.samples[0]))
         targets = {name: Target(subject=engine.subjects[name]) for name in names}
-        steps = {name: target.every_step for name, target in targets.items()}
+        counts = {name: target.subject.workload.cases for name, target in targets.items()}
         for first, members in kinds(filter(is_op, targets), registry).items() if most else ():
-            steps |= {op: [0] if at <= OTHERS_OF_A_KIND else [] for at, op in enumerate(members)}
-            steps[first] = targets[first].every_step[: most // targets[first].subject.workload.step]
+            counts |= {
+                op: targets[op].subject.workload.step * (at <= OTHERS_OF_A_KIND) for at, op in enumerate(members)
+            }
+            counts[first] = most
         checker = engine.checker()
-        for group in in_groups([targets[name] for name in sorted(targets) if steps[name]]):
-            checker.run({target: steps[target.subject.name] for target in group})
+        for group in in_groups([targets[name] for name in sorted(targets) if counts[name]]):
+            checker.run({target: range(counts[target.subject.name]) for target in group})
             checker.hand_over(group)
     return checker.executed_at_head.lines, set(registry.executed_on_import)
 

@@ -1,4 +1,4 @@
-"""Mutates DTensor's rules mechanically, and lists the mutants for which the default diff sees no difference at all.
+"""Mutates DTensor's rules and shared code, and lists the mutants for which the default diff sees no difference at all.
 
     python -m benchmarks.mutants [--seed N] [--count N] [--python EXE]
 
@@ -8,22 +8,24 @@ base serves every mutant.
 
 import argparse
 import ast
+import contextlib
 import copy
 import random
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from shardbot.options import Options
 from shardbot.review.diff import Diff
-from shardbot.review.running.trees import Trees, one_tree
+from shardbot.review.running.trees import Bench, Trees
 from shardbot.runner.host import Host
-from shardbot.runner.validator import DoesNotImport, Slots, start_validator
+from shardbot.runner.server import TaskFailed
 from shardbot.trees.changes import Change
-from shardbot.trees.overlay import Build, lay_out
+from shardbot.trees.overlay import Build
 from shardbot_validator.protocol.checked_code import DTENSOR
 from shardbot_validator.protocol.results import CaseResult
 
+MUTATED = tuple(DTENSOR + name for name in ("_ops/", "_sharding_prop.py", "_dispatch.py", "_redistribute.py"))
 OTHER_COMPARISON = {
     **{ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt},
     **{ast.Eq: ast.NotEq, ast.NotEq: ast.Eq, ast.In: ast.NotIn, ast.NotIn: ast.In},
@@ -76,7 +78,7 @@ def deciding_code(node: ast.AST) -> Iterator[ast.AST]:
 
 def all_mutants(build: Build) -> Iterator[Mutant]:
     for path, source in build.checked_code.items():
-        if path.startswith(f"{DTENSOR}_ops/") and not path.endswith("strategy_validation.py"):
+        if path.startswith(MUTATED) and not path.endswith("strategy_validation.py"):
             module = ast.parse(source)
             imported = " ".join(ast.unparse(node) for node in module.body if isinstance(node, ast.ImportFrom))
             functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
@@ -89,8 +91,7 @@ def all_mutants(build: Build) -> Iterator[Mutant]:
 def first_difference(trees: Trees, options: Options, host: Host) -> tuple[str | None, bool]:
     """The subject of the first case that differs, and whether any case executed the mutant."""
     diff = Diff(trees, options, host)
-    targets = diff.targets()
-    checker = diff.checker(targets, trusts_the_base=True)
+    targets, checker = diff.targets(), diff.checker(trusts_the_base=True)
 
     def essence(result: CaseResult) -> object:
         return result.status, result.rule, result.collectives, result.fingerprint
@@ -100,7 +101,7 @@ def first_difference(trees: Trees, options: Options, host: Host) -> tuple[str | 
             head, base = own.head.results, own.base.results
             if own.why_incomplete or any(essence(head[at]) != essence(base[at]) for at in head.keys() & base.keys()):
                 return name, True
-    return None, any(not checker.seen(t).missed_every_edit for t in targets if t.subject.name in checker.by_subject)
+    return None, any(seen.executed_an_edit for name in checker.by_subject if (seen := checker.seen(name)))
 
 
 def main() -> None:
@@ -109,35 +110,21 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=60)
     parser.add_argument("--python", default=sys.executable)
     given = parser.parse_args()
-    options, host, build = Options(device="cpu"), Host(python=given.python), Build.of(given.python)
-    mutants, slots, survivors = (
-        random.Random(given.seed).sample(list(all_mutants(build)), given.count),
-        Slots(host.jobs),
-        0,
-    )
-    with one_tree(None, options, host, marked=(DTENSOR,)) as released:
-        for mutant in mutants:
-            files = build.checked_code | {mutant.path: mutant.applied_to(build.checked_code[mutant.path])}
-            change = Change(
-                base_commit="", head_commit=None, base=build.checked_code, head=files, changed=(mutant.path,)
-            )
-            with (
-                lay_out(build, files) as mutated,
-                start_validator("the head", mutated, options, host, slots, marked=(DTENSOR,)) as head,
-            ):
-                try:
-                    trees = replace(released, base=released.head, head=head, change=change)
+    options, host, survivors = Options(device="cpu"), Host(python=given.python), 0
+    with contextlib.closing(Bench(options, host, keeps_the_base_ready=True)) as bench:
+        released = bench.build.checked_code
+        for mutant in random.Random(given.seed).sample(list(all_mutants(bench.build)), given.count):
+            files = released | {mutant.path: mutant.applied_to(released[mutant.path])}
+            change = Change(base_commit="", head_commit=None, base=released, head=files, changed=(mutant.path,))
+            try:
+                with bench.trees(change) as trees:
                     subject, is_reached = first_difference(trees, options, host)
-                except DoesNotImport:
-                    subject = "the import"
+            except TaskFailed:
+                subject = "the import"
             survivors += not subject
-            print(
-                f"seen in {subject}" if subject else f"SURVIVED, {'' if is_reached else 'not '}executed",
-                mutant,
-                sep=": ",
-                flush=True,
-            )
-    print(f"{survivors} of {len(mutants)} mutants survive under seed {given.seed}.")
+            outcome = f"seen in {subject}" if subject else f"SURVIVED, {'' if is_reached else 'not '}executed"
+            print(outcome, mutant, sep=": ", flush=True)
+    print(f"{survivors} of {given.count} mutants survive under seed {given.seed}.")
 
 
 if __name__ == "__main__":

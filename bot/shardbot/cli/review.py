@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 from rich.text import Text
 
+from shardbot.cli.watch import watch
 from shardbot.errors import UsageError
 from shardbot.options import Options
 from shardbot.render.github.comment import headline, render_comment
@@ -118,7 +120,9 @@ def _options(given: dict[str, Any], ops: tuple[str, ...]) -> Options:
 def open_host(given: dict[str, Any]) -> Iterator[Host]:
     level = logging.ERROR if given["quiet"] else max(logging.DEBUG, logging.WARNING - 10 * given["verbose"])
     logging.basicConfig(level=level, format="%(levelname)s %(message)s")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # Unwinds, and so ends the validators.
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwinds, and so ends the validators.
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     stages: dict[str, TaskID] = {}
@@ -141,11 +145,19 @@ def open_host(given: dict[str, Any]) -> Iterator[Host]:
             host.cancelled.set()
 
 
-def finish(report: Report, given: dict[str, Any]) -> NoReturn:
+def _write(report: Report, given: dict[str, Any]) -> None:
     for name, write in _WRITERS.items():
         if given[name]:
             given[name].write_text(write(report), encoding="utf-8")
+
+
+def _show(report: Report, given: dict[str, Any]) -> None:
     print_report(report, Console(), repros=given["show_repro"], incorrect_only=given["incorrect_only"])
+
+
+def finish(report: Report, given: dict[str, Any]) -> NoReturn:
+    _write(report, given)
+    _show(report, given)
     sys.exit(EXIT_STATUS[report.verdict])
 
 
@@ -212,6 +224,7 @@ def validate(
 )
 @click.option("--exhaustive", is_flag=True, help="Run every case of every affected subject.")
 @click.option("--list", "only_list", is_flag=True, help="Show what would run and why, and run nothing.")
+@click.option("--watch", "watches", is_flag=True, help="Review the working tree again at each save.")
 @click.option("--fix", is_flag=True, help="Apply the xfail patch to the working tree.")
 @_with_shared_options
 def diff(
@@ -221,6 +234,7 @@ def diff(
     head_python: str | None,
     fix: bool,
     only_list: bool,
+    watches: bool,
     **given: Any,
 ) -> None:
     """Check what a change does to DTensor's results, its rules and the xfail lists.
@@ -228,7 +242,11 @@ def diff(
     Exits 1 only if a result is newly incorrect, and 3 if that could not be told.
     """
     options, repo = _options(given, given["named"]), given["repo"] or Path()
+    if watches and (not base or head or base_python or head_python or fix or only_list):
+        raise UsageError("--watch follows the working tree: it needs --base, and takes no --head, --fix or --list")
     with open_host(given) as host:
+        if watches and base:
+            watch(repo, base, options, host, partial(_write, given=given), partial(_show, given=given))
         if base_python and head_python and not (base or head or fix or given["repo"]):
             if only_list:
                 _list(lambda: plan_of_builds(base_python, head_python, options, host))

@@ -9,14 +9,15 @@ from dataclasses import replace
 from shardbot.options import Options
 from shardbot.reports.verdict import decide
 from shardbot.review.change.edits import Edits
-from shardbot.review.engine import Engine, in_groups
+from shardbot.review.engine import Engine, begin, in_groups
 from shardbot.review.findings.draft import Draft
 from shardbot.review.findings.faults import Faults, NewFaults
 from shardbot.review.planning.budget import in_part, whole, within_budget
 from shardbot.review.planning.target import Target
 from shardbot.review.running.checking import Checker
+from shardbot.review.running.earlier_failures import EarlierFailures
 from shardbot.review.running.stored_answers import StoredAnswers
-from shardbot.review.running.trees import Trees, laid_out, two_builds, two_commits
+from shardbot.review.running.trees import Bench, Trees, laid_out, two_builds, two_commits
 from shardbot.review.targets.choosing import Chooser
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
@@ -31,7 +32,8 @@ from shardbot_validator.protocol.tasks import Check, Decide
 
 
 class Diff:
-    def __init__(self, trees: Trees, options: Options, host: Host) -> None:
+    def __init__(self, trees: Trees, options: Options, host: Host, earlier: EarlierFailures | None = None) -> None:
+        self._earlier = earlier or EarlierFailures()
         self._trees, self._options, self._host = trees, options, host
         self._base, self._head = trees.each
         self._engine = Engine(trees, options, host)
@@ -62,6 +64,7 @@ class Diff:
     def rounds(self, checker: Checker, targets: list[Target]) -> Iterator[None]:
         """Runs one round of cases for each that it yields."""
         budget = self._options.budget
+        yield from [None] if self._earlier.run_again(checker, targets) else ()
         for chosen in [whole(targets)] if self._runs_whole_plans else within_budget(targets, budget, checker):
             checker.run(chosen)
             yield
@@ -80,15 +83,21 @@ class Diff:
     def _has_stopped(self) -> bool:
         return self._options.fail_fast and self._new.blocking > 0
 
+    def _investigate(self, draft: Draft, checker: Checker, targets: list[Target]) -> None:
+        known = self._new.blocking
+        self._new.investigate(checker.by_subject, fail_fast=self._options.fail_fast)
+        checker.blocking = {found.op for found in self._new.so_far.findings if found.blocking}
+        if self._new.blocking > known:
+            self._announce(draft, checker, self._with_reasons(targets, checker))
+
     def _check(self, draft: Draft, checker: Checker, targets: list[Target]) -> None:
         for _ in self.rounds(checker, targets):
-            known = self._new.blocking
-            self._new.investigate(checker.by_subject, fail_fast=self._options.fail_fast)
-            checker.blocking = {found.op for found in self._new.so_far.findings if found.blocking}
-            if self._new.blocking > known:
-                self._announce(draft, checker, self._with_reasons(targets, checker))
+            self._earlier.note(checker.by_subject)
+            if not self._new.blocking:  # After the first block, the rest can wait, and share their real ranks.
+                self._investigate(draft, checker, targets)
             if self._has_stopped:
                 break
+        self._investigate(draft, checker, targets)
         if not (self._has_stopped or self._options.incorrect_only):
             checker.find_missing_rules([target for target in targets if target.required_by])
         left = sum(
@@ -123,8 +132,10 @@ class Diff:
     def report(self, draft: Draft) -> Report:
         if self._trees.change is None:
             draft.run = replace(draft.run, base=self._base.registry.torch, head=self._head.registry.torch)
-        self._engine.begin(draft)
         targets = self.targets()
+        if targets and not self._base.is_started:
+            self._base.start()
+            begin(self._trees, draft)
         checker = self.checker(trusts_the_base=not draft.undecided_because)
         for group in in_groups(targets) if self._runs_whole_plans else [targets]:
             if not self._has_stopped:
@@ -181,11 +192,18 @@ def _draft(change: Change | None, options: Options) -> Draft:
     return Draft(Run(command="diff", base=base, head=head, profile=options.profile, seed=options.seed), options)
 
 
-def _diff(opening: AbstractContextManager[Trees], change: Change | None, options: Options, host: Host) -> Report:
+def _diff(
+    opening: AbstractContextManager[Trees],
+    change: Change | None,
+    options: Options,
+    host: Host,
+    earlier: EarlierFailures | None = None,
+) -> Report:
     draft = _draft(change, options)
     try:
         with opening as trees:
-            report = Diff(trees, options, host).report(draft)
+            begin(trees, draft)
+            report = Diff(trees, options, host, earlier).report(draft)
     except TaskFailed as failure:
         report = replace(draft.ended_by(failure), xfails_not_checked="no rule could be checked either")
     Cache(host.cache).trim()
@@ -196,9 +214,9 @@ def _leaves_the_checked_code(change: Change, options: Options) -> bool:
     return not (options.ops or options.all_registered) and Edits(change).only_comments
 
 
-def _diff_of_tests_alone(change: Change, options: Options, host: Host) -> Report:
+def _diff_of_tests_alone(change: Change, build: Build, options: Options, host: Host) -> Report:
     """Imports torch only if a test file has changed too."""
-    draft, build = _draft(change, options), Build.of(host.python)
+    draft = _draft(change, options)
     draft.run = replace(draft.run, torch=build.version)
     report = replace(draft.report(), concerns_dtensor=_concerns_dtensor_anyway(change, options))
     if report.concerns_dtensor:
@@ -209,9 +227,16 @@ def _diff_of_tests_alone(change: Change, options: Options, host: Host) -> Report
 
 def diff_change(change: Change, options: Options, host: Host) -> Report:
     """Raises UsageError and Cancelled. A tree that does not import gives an undecided report."""
+    with contextlib.closing(Bench(options, host)) as bench:
+        return diff_on_a_bench(bench, change, options, host)
+
+
+def diff_on_a_bench(
+    bench: Bench, change: Change, options: Options, host: Host, earlier: EarlierFailures | None = None
+) -> Report:
     if _leaves_the_checked_code(change, options):
-        return _diff_of_tests_alone(change, options, host)
-    return _diff(two_commits(change, options, host), change, options, host)
+        return _diff_of_tests_alone(change, bench.build, options, host)
+    return _diff(bench.trees(change), change, options, host, earlier)
 
 
 def diff_builds(base_python: str, head_python: str, options: Options, host: Host) -> Report:

@@ -26,6 +26,19 @@ def in_groups(targets: list[Target]) -> Iterator[list[Target]]:
     return (targets[start : start + _SUBJECTS_AT_ONCE] for start in range(0, len(targets), _SUBJECTS_AT_ONCE))
 
 
+def begin(trees: Trees, draft: Draft) -> None:
+    """Says in the draft what it runs on, and whether the self-test holds there. Raises TaskFailed."""
+    problem = self_test(trees)
+    draft.run = replace(draft.run, torch=trees.head.registry.torch, device=trees.head.gpu or "cpu")
+    if problem:
+        draft.undecided_because, draft.undecided_kind = problem, "needs updating"
+        return
+    if slow := [tree.name for tree in trees.each if not tree.speed_ups]:
+        draft.notes.append(f"shardbot's speed-ups do not fit {' or '.join(slow)}, so it ran without them.")
+    if mute := [tree.name for tree in trees.each if not tree.can_decide]:
+        draft.notes.append(f"shardbot cannot ask {' or '.join(mute)} for decisions, so it ran the cases instead.")
+
+
 class Engine:
     def __init__(self, trees: Trees, options: Options, host: Host) -> None:
         """Raises UsageError for an unknown name, and TaskFailed if a tree does not import."""
@@ -43,17 +56,6 @@ class Engine:
 
     def checker(self, coverage: Coverage = NO_EDITS, stored: StoredAnswers | None = None) -> Checker:
         return Checker(trees=self.trees, planner=self.planner, coverage=coverage, stored=stored)
-
-    def begin(self, draft: Draft) -> None:
-        """Says in the draft what it runs on, and whether the self-test holds there."""
-        head = self.trees.head
-        draft.run = replace(draft.run, torch=head.registry.torch, device=head.gpu or "cpu")
-        if problem := self_test(self.trees):
-            draft.undecided_because, draft.undecided_kind = problem, "needs updating"
-        elif slow := [tree.name for tree in self.trees.each if not tree.speed_ups]:
-            draft.notes.append(f"shardbot's speed-ups do not fit {' or '.join(slow)}, so it ran without them.")
-        if mute := [tree.name for tree in self.trees.each if not tree.can_decide]:
-            draft.notes.append(f"shardbot cannot ask {' or '.join(mute)} for decisions, so it ran the cases instead.")
 
     def conclude(self, draft: Draft, checker: Checker, targets: list[Target], new: Faults) -> None:
         """Confirms the first tree's own faults, and adds the subjects that have run to the draft."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardbot.options import Options
-from shardbot.review.engine import Engine, in_groups
+from shardbot.review.engine import Engine, begin, in_groups
 from shardbot.review.findings.draft import Draft
 from shardbot.review.findings.examples import add_gaps_of_examples
 from shardbot.review.findings.faults import Faults
@@ -33,7 +33,7 @@ def _targets(engine: Engine) -> list[Target]:
 def _validate(trees: Trees, draft: Draft, options: Options, host: Host, budget: int | None) -> Report:
     _ = options.load or trees.samples[0].opinfos  # Loads while the tree is imported.
     engine = Engine(trees, options, host)
-    engine.begin(draft)
+    begin(trees, draft)
     targets, checker = in_part(_targets(engine), options.part), engine.checker()
     for group in in_groups(targets):
         checker.run(spread_evenly(group, budget * len(group) / len(targets)) if budget else whole(group))

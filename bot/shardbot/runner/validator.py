@@ -43,7 +43,7 @@ class Slots:
 
 
 class Validator:
-    """Starts importing its tree at once, in the background. Its methods raise TaskFailed if that fails."""
+    """Imports its tree in the background, once it is started or used. Its methods raise TaskFailed if that fails."""
 
     def __init__(self, name: str, tree: Tree, options: Options, host: Host, slots: Slots, torch: SharedImport) -> None:
         self.name, self.tree = name, tree
@@ -56,6 +56,7 @@ class Validator:
         self.stack = contextlib.ExitStack()
         self._starting = threading.Lock()
         self._servers: dict[Device, Future[Server]] = {}
+        self._registry: Future[Registry] | None = None
 
     def _load(self, server: Server) -> Server:
         try:
@@ -85,6 +86,7 @@ class Validator:
                 server = self.stack.enter_context(starting)
                 loader = ThreadPoolExecutor(1)
                 self._servers[device] = loader.submit(self._load, server)
+                self._registry = self._registry or loader.submit(self._describe)
                 loader.shutdown(wait=False)
         return self._servers[device]
 
@@ -93,8 +95,23 @@ class Validator:
         with self._slots.gpu if device == "cuda" else contextlib.nullcontext(), self._slots.any:
             return server.run(task, cpu_seconds=self._options.op_seconds, memory_mib=self._options.op_memory_mib)
 
-    @cached_property
+    @property
     def registry(self) -> Registry:
+        if self._registry is None:
+            self.start()
+        assert self._registry
+        return self._registry.result()
+
+    @property
+    def is_started(self) -> bool:
+        return bool(self._servers)
+
+    def recall(self, registry: Registry) -> None:
+        """From an earlier review of the same files."""
+        self._registry = Future()
+        self._registry.set_result(registry)
+
+    def _describe(self) -> Registry:
         self.start().result()
         try:
             return self.run(DescribeRegistry())
@@ -114,11 +131,10 @@ class Validator:
 
 
 @contextlib.contextmanager
-def start_validator(
+def open_validator(
     name: str, tree: Tree, options: Options, host: Host, slots: Slots, torch: SharedImport
 ) -> Iterator[Validator]:
     """`name` is what sentences call the tree: "the head"."""
     validator = Validator(name, tree, options, host, slots, torch)
     with validator.stack:
-        validator.start()
         yield validator

@@ -24,6 +24,7 @@ from shardbot_validator.protocol.checked_code import CHECKED_CODE
 EDITED_IN_PLACE = (*CHECKED_CODE, UNBACKED_LISTS)
 """No sample depends on these."""
 VALIDATOR = Path(shardbot_validator.__file__).parent
+_WITHOUT_PYTHON = ("include", "__pycache__")
 _LOCATE = """
 import importlib.util, json, os, sys
 spec = importlib.util.find_spec("torch")
@@ -59,13 +60,13 @@ class Build:
 
     @cached_property
     def _sources(self) -> dict[str, Path]:
-        return {
-            f"torch{folder.removeprefix(str(root))}/{name}": Path(folder, name)
-            for root in reversed(self.torch_folders)
-            for folder, _, names in os.walk(root)
-            for name in names
-            if name.endswith(".py")
-        }
+        found = {}
+        for root in reversed(self.torch_folders):
+            for folder, inner, names in os.walk(root):
+                inner[:] = [name for name in inner if name not in _WITHOUT_PYTHON]
+                place = f"torch{folder.removeprefix(str(root))}"
+                found |= {f"{place}/{name}": Path(folder, name) for name in names if name.endswith(".py")}
+        return found
 
     @cached_property
     def key(self) -> str:

@@ -1,6 +1,7 @@
 """Records which statements run, by marking them at import. A trace function would triple the cost."""
 
 import ast
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -47,11 +48,16 @@ def _mark(node: ast.AST, path: str, in_function: bool) -> None:
         setattr(node, field, marked)
 
 
+@functools.cache
+def compiled_with_marks(file: str, source: bytes) -> CodeType:
+    module = ast.parse(source, file)
+    _mark(module, repository_path(file), False)
+    return compile(module, file, "exec", dont_inherit=True)
+
+
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        module = ast.parse(self.get_data(self.path), self.path)
-        _mark(module, repository_path(self.path), False)
-        return compile(module, self.path, "exec", dont_inherit=True)
+        return compiled_with_marks(self.path, self.get_data(self.path))
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__hit__"] = _hits.add

@@ -10,10 +10,12 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from shardbot_validator.protocol.checked_code import DTENSOR
 from shardbot_validator.server import finder, forking, marks
 
 _SLOW_TO_IMPORT = ("torch.fx.experimental.symbolic_shapes", "numpy.random", "triton")
 """DTensor or its fake tensors load these, and they load nothing of DTensor."""
+_LOADED_BY_DTENSOR = ("*.py", "_ops/_*.py", "parallel/*.py", "experimental/**/*.py")
 
 
 def import_torch(root: str, marked: Sequence[str]) -> list[str]:
@@ -23,6 +25,9 @@ def import_torch(root: str, marked: Sequence[str]) -> list[str]:
     for module in _SLOW_TO_IMPORT:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
+    for file in (file for pattern in _LOADED_BY_DTENSOR if marked for file in (finder.ALIAS / DTENSOR).glob(pattern)):
+        with contextlib.suppress(SyntaxError):  # A tree that imports it will say so.
+            marks.compiled_with_marks(str(file), file.read_bytes())
     files = (Path(vars(module).get("__file__") or "") for module in list(sys.modules.values()))
     return sorted(str(file.relative_to(finder.ALIAS)) for file in files if file.is_relative_to(finder.ALIAS))
 

@@ -25,7 +25,7 @@ from shardbot_validator.protocol.tasks import FindMissing
 
 _PLAN_LENGTHS = (48, 192, 768)
 """Plans are made, and cached, at these lengths or whole."""
-_ENOUGH_FOR_A_REPORT = 480
+_ENOUGH_FOR_A_REPORT = 192
 """Of an op's plan. More would seldom change its row, only find a rarer fault."""
 _MUTATION_ROUNDS, _MUTATED_SUBJECTS, _NEAREST_KEPT = 3, 3, 6
 _MUTANTS_MILLISECONDS = 1000
@@ -221,7 +221,13 @@ class Checker:
             targets = {target.subject.name: target for target in chosen}
             stood_in_for = {name for name, target in targets.items() if target.subject.workload.has_a_stand_in}
             share = share_for_the_gpu([cases for _, cases, _ in work], self.by_subject, stood_in_for)
-            self._run([_unasked(targets[cases.subject], cases) for cases in share])
+            self.run_these([(targets[cases.subject], cases) for cases in share])
+
+    def run_these(self, work: list[tuple[Target, Cases]]) -> None:
+        """Cases that are no part of a plan."""
+        for target, cases in work:
+            self.by_subject.setdefault(cases.subject, SubjectResults(planned=target.subject.workload.cases))
+        self._run([_unasked(target, cases) for target, cases in work])
 
     def seen(self, subject: str) -> Seen | None:
         if (own := self.by_subject.get(subject)) is None:
@@ -277,7 +283,7 @@ class Checker:
         ]
         for seed in range(self.planner.scope.seed, self.planner.scope.seed + _MUTATION_ROUNDS):
             if nearest and self._has_unreached_edits():
-                self._run([_unasked(target, cases) for target in nearest for cases in self._mutants(target, seed)])
+                self.run_these([(target, cases) for target in nearest for cases in self._mutants(target, seed)])
                 yield
 
     def _search(self, own: SubjectResults, plan: Cases) -> None:

@@ -95,10 +95,11 @@ def _moved_table(trees: Trees) -> str | None:
 
 
 def self_test(trees: Trees) -> str | None:
-    """Why the trees' answers cannot be trusted, or None. Raises NeedsUpdating for one that loaded the wrong files."""
+    """Why the started trees' answers cannot be trusted, or None. Raises NeedsUpdating for one that loaded the wrong files."""
 
     def problem(validator: Validator) -> str | None:
-        return None if validator.has_passed_its_self_test else _test(validator, on_a_gpu=bool(trees.head.gpu))
+        is_due = validator.is_started and not validator.has_passed_its_self_test
+        return _test(validator, on_a_gpu=bool(trees.head.gpu)) if is_due else None
 
     with ThreadPoolExecutor(2) as both:
         problems = list(both.map(problem, reversed(trees.each)))

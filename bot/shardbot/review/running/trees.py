@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, replace
 
 from shardbot.options import Options
 from shardbot.review.planning.samples import Samples, open_samples
+from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
-from shardbot.runner.server import TaskFailed
+from shardbot.runner.server import TaskFailed, parse
 from shardbot.runner.shared_import import SharedImport
-from shardbot.runner.validator import DoesNotImport, Slots, Validator, start_validator
-from shardbot.trees.changes import Change
+from shardbot.runner.validator import DoesNotImport, Slots, Validator, open_validator
+from shardbot.trees.changes import UNBACKED_LISTS, Change
 from shardbot.trees.overlay import EDITED_IN_PLACE, Build, Tree, lay_out, move_onto_build
 from shardbot_validator.protocol.checked_code import DTENSOR, code_to_mark
+from shardbot_validator.protocol.results import Registry
+from shardbot_validator.protocol.tasks import DescribeRegistry, ImportTree, LoadHarness
 
 
 class DoesNotFit(TaskFailed):
@@ -43,14 +46,15 @@ class _Opening:
     ) -> None:
         self._options, self._host, self._slots = options, host, Slots(host.jobs)
         self._torch = SharedImport(tree, host, stack, marked=marked)
-        self.first = stack.enter_context(start_validator(name, tree, options, host, self._slots, self._torch))
+        self.first = stack.enter_context(open_validator(name, tree, options, host, self._slots, self._torch))
         self.samples = stack.enter_context(open_samples(tree, options, host, self._torch))
 
     @contextlib.contextmanager
     def with_head(self, tree: Tree) -> Iterator[Trees]:
         options, host, samples = self._options, self._host, [self.samples]
         with contextlib.ExitStack() as stack:
-            head = stack.enter_context(start_validator("the head", tree, options, host, self._slots, self._torch))
+            head = stack.enter_context(open_validator("the head", tree, options, host, self._slots, self._torch))
+            head.start()
             if len({own.key("torch/testing/", without=EDITED_IN_PLACE) for own in (tree, self.first.tree)}) > 1:
                 samples.append(stack.enter_context(open_samples(tree, options, host, self._torch)))
             yield Trees(head=head, base=self.first, samples=samples)
@@ -63,6 +67,7 @@ def one_tree(change: Change | None, options: Options, host: Host, *, marked: tup
     with contextlib.ExitStack() as stack:
         tree = stack.enter_context(lay_out(Build.of(host.python), files, deleted=earlier))
         opening = _Opening("the tree", tree, options, host, stack, marked)
+        opening.first.start()
         yield Trees(head=opening.first, samples=[opening.samples])
 
 
@@ -78,8 +83,9 @@ def laid_out(change: Change, build: Build) -> Iterator[tuple[Tree, Tree]]:
 class Bench:
     """Opens the two trees of one change after another, and keeps the base for as long as it stays the same."""
 
-    def __init__(self, options: Options, host: Host) -> None:
+    def __init__(self, options: Options, host: Host, *, keeps_the_base_ready: bool = False) -> None:
         self._options, self._host, self.build = options, host, Build.of(host.python)
+        self._keeps_the_base_ready = keeps_the_base_ready
         self._stack = contextlib.ExitStack()
         self._kept: tuple[object, _Opening] | None = None
 
@@ -92,19 +98,35 @@ class Bench:
         added = {path for path in change.head.keys() - change.base.keys() if self.build.read(path) is not None}
         return change.base, added, code_to_mark(change.changed)
 
-    def _base_of(self, change: Change) -> _Opening:
-        if self._kept and self._kept[0] == self._identity(change):
-            return self._kept[1]
+    def _key(self, base: Tree, change: Change) -> object:
+        return "registry", base.key("torch/", without=(UNBACKED_LISTS,)), code_to_mark(change.changed)
+
+    @contextlib.contextmanager
+    def _on_a_new_base(self, change: Change, head: Tree) -> Iterator[Trees]:
+        """A base whose registry is stored is not imported until it has a case to run."""
         self.close()
         tree = self._stack.enter_context(lay_out(self.build, change.base, deleted=change.head))
-        return _Opening("the base", tree, self._options, self._host, self._stack, code_to_mark(change.changed))
+        base = _Opening("the base", tree, self._options, self._host, self._stack, code_to_mark(change.changed))
+        cache, key = Cache(self._host.cache, ImportTree, LoadHarness, DescribeRegistry), self._key(tree, change)
+        stored = None if self._options.load or self._keeps_the_base_ready else cache.get(key)
+        if stored:
+            base.first.recall(parse(Registry, stored))
+        else:
+            base.first.start()
+        with base.with_head(head) as trees:
+            registry = base.first.registry
+            if change.base_is_merged and not (stored or self._options.load):
+                cache.put(key, registry)
+            self._kept = self._identity(change), base
+            yield trees
 
     @contextlib.contextmanager
     def _commits(self, change: Change) -> Iterator[Trees]:
-        base = self._base_of(change)
-        with lay_out(self.build, change.head, deleted=change.base) as head, base.with_head(head) as trees:
-            base.first.start().result()
-            self._kept = self._identity(change), base
+        kept = self._kept[1] if self._kept and self._kept[0] == self._identity(change) else None
+        with (
+            lay_out(self.build, change.head, deleted=change.base) as head,
+            kept.with_head(head) if kept else self._on_a_new_base(change, head) as trees,
+        ):
             yield replace(trees, change=change)
 
     @contextlib.contextmanager
@@ -131,4 +153,6 @@ def two_commits(change: Change, options: Options, host: Host) -> Iterator[Trees]
 def two_builds(base_python: str, head_python: str, options: Options, host: Host) -> Iterator[Trees]:
     with contextlib.ExitStack() as stack:
         base, head = (stack.enter_context(lay_out(Build.of(python), {})) for python in (base_python, head_python))
-        yield stack.enter_context(_Opening("the base", base, options, host, stack, (DTENSOR,)).with_head(head))
+        opening = _Opening("the base", base, options, host, stack, (DTENSOR,))
+        opening.first.start()
+        yield stack.enter_context(opening.with_head(head))
