@@ -60,7 +60,7 @@ class Build:
 
     @cached_property
     def _sources(self) -> dict[str, Path]:
-        found = {}
+        found: dict[str, Path] = {}
         for root in reversed(self.torch_folders):
             for folder, inner, names in os.walk(root):
                 inner[:] = [name for name in inner if name not in _WITHOUT_PYTHON]

@@ -95,7 +95,7 @@ def _moved_table(trees: Trees) -> str | None:
 
 
 def self_test(trees: Trees) -> str | None:
-    """Why the started trees' answers cannot be trusted, or None. Raises NeedsUpdating for one that loaded the wrong files."""
+    """Why the started trees cannot be trusted, or None. Raises NeedsUpdating for one that loaded the wrong files."""
 
     def problem(validator: Validator) -> str | None:
         is_due = validator.is_started and not validator.has_passed_its_self_test
