@@ -136,3 +136,15 @@ def test_a_base_that_does_not_fit_the_build_has_the_change_moved_onto_the_build(
     ran = diff(checkout, "--fail-fast", "--budget", "4")
     assert ran.status == 1
     assert "applied to the build's own files" in ran.report["notes"][0]
+
+
+@pytest.mark.slow
+def test_a_change_to_how_dtensor_decides_is_put_to_any_op_and_runs_where_the_trees_differ(checkout):
+    moves = "if input_spec.placements != desired_spec.placements:"
+    only_floats = "if input_spec.tensor_meta.dtype != torch.bool and input_spec.placements != desired_spec.placements:"
+    checkout.edit("torch/distributed/tensor/_sharding_prop.py", moves, only_floats)
+    listed = shardbot("diff", "--repo", checkout.root, "--base", "HEAD", "--list").stdout
+    assert listed.count("propagate_op_sharding_non_cached") > 1000
+    ran = diff(checkout, "--op", "aten.masked_fill.Scalar", "--fail-fast")
+    assert ran.findings(op="aten.masked_fill.Scalar", blocking=True)
+    assert ran.ops["aten.masked_fill.Scalar"]["decisions"]

@@ -12,7 +12,7 @@ from shardbot.review.change.edits import Edits
 from shardbot.review.engine import Engine, begin, in_groups
 from shardbot.review.findings.draft import Draft
 from shardbot.review.findings.faults import Faults, NewFaults
-from shardbot.review.planning.budget import in_part, whole, within_budget
+from shardbot.review.planning.budget import Round, in_part, whole, whole_in_two, within_budget
 from shardbot.review.planning.target import Target
 from shardbot.review.running.checking import Checker
 from shardbot.review.running.earlier_failures import EarlierFailures
@@ -49,10 +49,19 @@ class Diff:
             targets = self._chooser.targets()
         return in_part(targets, self._options.part)
 
+    def _schedule(self, targets: list[Target], checker: Checker | None = None) -> Iterator[Round]:
+        if self._options.exhaustive or (self._options.ops and not self._options.scope.profile.varies_samples):
+            return iter([whole(targets)])
+        return (
+            whole_in_two(targets, checker)
+            if self._options.ops
+            else within_budget(targets, self._options.budget, checker)
+        )
+
     def planned(self) -> list[tuple[Target, int]]:
         """Each target, with the most cases that it would run."""
         targets, cases = self.targets(), Counter[Target]()
-        for chosen in [whole(targets)] if self._runs_whole_plans else within_budget(targets, self._options.budget):
+        for chosen in self._schedule(targets):
             cases.update({target: len(span) for target, span in chosen.items()})
         return [(target, min(cases[target], target.subject.workload.cases)) for target in targets]
 
@@ -63,9 +72,8 @@ class Diff:
 
     def rounds(self, checker: Checker, targets: list[Target]) -> Iterator[None]:
         """Runs one round of cases for each that it yields."""
-        budget = self._options.budget
         yield from [None] if self._earlier.run_again(checker, targets) else ()
-        for chosen in [whole(targets)] if self._runs_whole_plans else within_budget(targets, budget, checker):
+        for chosen in self._schedule(targets, checker):
             checker.run(chosen)
             yield
         yield from checker.mutate_toward_the_unreached(targets)

@@ -1,32 +1,47 @@
 from collections import Counter
+from dataclasses import dataclass
 
-from shardbot.review.planning.budget import Seen, Target, within_budget
+from shardbot.review.planning.budget import whole_in_two, within_budget
 from shardbot.review.planning.subjects import Origin, Subject
+from shardbot.review.planning.target import Seen, Target
 from shardbot_validator.protocol.subjects import Workload
 
-
-def targets(count, **fields):
-    return [
-        Target(subject=Subject(f"aten.op{at}.default", Workload(cases=720), Origin("")), **fields)
-        for at in range(count)
-    ]
+HITS = Seen(plan_length=2400, path=frozenset([0]), executed_an_edit=True)
+MISSES = Seen(plan_length=2400)
 
 
-def cases_run(own, budget, seen=None):
-    steps = Counter(target for chosen in within_budget(own, budget, seen) for target in chosen for _ in chosen[target])
-    return [steps[target] * 24 for target in own]
+@dataclass
+class Progress:
+    by_subject: dict
+    covers_the_change: bool = True
+
+    def seen(self, subject):
+        return self.by_subject.get(subject)
 
 
-def test_a_narrow_change_gets_its_whole_plan_and_leaves_the_budget_unspent():
-    assert cases_run(targets(1, weight=2), 60) == [720]
+def targets(count, name="aten.op{}.default", **fields):
+    workload = Workload(cases=2400, step=12)
+    return [Target(subject=Subject(name.format(at), workload, Origin("")), **fields) for at in range(count)]
 
 
-def test_a_wide_change_stays_within_the_budget_and_twice_the_budget_runs_at_most_twice_the_cases():
+def cases_run(own, budget, seen=None, **progress):
+    known = seen and Progress({target.subject.name: it for target, it in zip(own, seen, strict=True)}, **progress)
+    cases = Counter()
+    for chosen in within_budget(own, budget, known):
+        assert all(span.start == cases[target] for target, span in chosen.items())
+        cases.update({target: len(span) for target, span in chosen.items()})
+    return [cases[target] for target in own]
+
+
+def test_a_narrow_change_gets_its_whole_plan():
+    assert cases_run(targets(1, weight=2), 60) == [2400]
+
+
+def test_twice_the_budget_runs_about_twice_the_cases():
     def total(budget):
-        return sum(cases_run([t for path in range(40) for t in targets(30, group=(path,))], budget))
+        return sum(cases_run([t for path in range(40) for t in targets(3, group=(path,))], budget))
 
-    assert 0.9 * 60_000 <= total(60) * Workload(cases=1).milliseconds <= 61_000
-    assert total(120) <= 2.02 * total(60)
+    assert 1.9 * total(120) < total(240) < 2.3 * total(120)
 
 
 def test_every_path_runs_before_the_hundredth_op_of_one():
@@ -36,12 +51,36 @@ def test_every_path_runs_before_the_hundredth_op_of_one():
     assert own[100] not in first_round
 
 
-def test_an_op_whose_own_rule_changed_runs_whatever_the_budget():
-    assert min(cases_run(targets(50, at_least_one_step=True), 1)) == 24
+def test_every_owed_step_runs_whatever_the_budget_and_the_weightiest_in_a_short_first_round():
+    own = [*targets(1300, at_least_one_step=True), *targets(1, weight=4, at_least_one_step=True)]
+    assert min(cases_run(own, 1)) == 12
+    first_round = next(within_budget(own, 60))
+    assert own[-1] in first_round
+    assert len(first_round) < 200
 
 
-def test_a_subject_that_turns_out_to_miss_the_change_gets_less():
-    own = [*targets(1, group=(1,)), *targets(1, group=(2,))]
-    seen = [Seen(plan_length=720, path=frozenset([0])), Seen(plan_length=720, missed_every_edit=True)]
-    hits, misses = cases_run(own, 16, dict(zip(own, seen, strict=True)).get)
-    assert hits > misses > 0
+def test_a_subject_gets_more_the_nearer_it_comes_and_most_where_the_trees_decide_differently():
+    own = targets(4, at_least_one_step=True)
+    enters, differs = Seen(plan_length=2400, path=frozenset([1])), Seen(plan_length=2400, decides_differently=True)
+    counts = cases_run(own, 16, [differs, HITS, enters, MISSES])
+    assert counts == sorted(set(counts), reverse=True)
+
+
+def test_a_scout_follows_the_op_that_stands_for_it():
+    leaders = targets(2, at_least_one_step=True, is_a_scout=True)
+    members = [
+        targets(1, f"aten.like{at}.out", is_a_scout=True, like=f"aten.op{at}.default", weight=0.5)[0] for at in (0, 1)
+    ]
+    *_, of_a_hit, of_a_miss = cases_run([*leaders, *members], 20, [HITS, MISSES, None, None])
+    assert of_a_hit > 12 >= of_a_miss
+
+
+def test_scouts_search_on_while_the_change_is_not_covered():
+    own = targets(1, "dtensor.operation{}", at_least_one_step=True, is_a_scout=True)
+    assert cases_run(own, 60, [MISSES], covers_the_change=False)[0] > 10 * cases_run(own, 60, [MISSES])[0]
+
+
+def test_a_named_op_runs_its_whole_plan_unless_its_start_has_settled_it():
+    own = targets(2)
+    progress = Progress({"aten.op0.default": HITS, "aten.op1.default": Seen(plan_length=192)})
+    assert list(whole_in_two(own, progress)) == [dict.fromkeys(own, range(192)), {own[0]: range(192, 2400)}]

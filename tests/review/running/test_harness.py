@@ -39,7 +39,8 @@ def trees(tmp_path_factory):
 @pytest.fixture
 def review(trees, monkeypatch):
     monkeypatch.setattr(subjects, "_FUNCTIONAL", Workload(cases=24))
-    trees.base.speed_ups = trees.head.speed_ups = True
+    for tree in trees.each:
+        tree.speed_ups, tree.has_passed_its_self_test = True, False
     return lambda host=None, **options: diff._diff(
         contextlib.nullcontext(trees), trees.change, replace(OPTIONS, **options), host or Host()
     )
@@ -88,6 +89,7 @@ def lose_every_case(real):
     ("stage", "reply"),
     [
         (tasks.PlanCases, raising(TaskFailed("KeyError: a bug of ours"))),
+        (tasks.Decide, raising(TaskFailed("KeyError: a bug of ours"))),
         (tasks.Check, raising(TaskFailed("timed out at 8 CPU s"))),
         (tasks.Check, raising(ServerEnded("the sandbox stopped it"))),
         (tasks.Check, lambda real: []),
@@ -97,7 +99,18 @@ def lose_every_case(real):
         (tasks.Confirm, lambda real: ["none" for _ in real()]),
         (tasks.Confirm, lambda real: ["raises" for _ in real()]),
     ],
-    ids=["planning", "timeout", "server", "no reply", "inputs", "shrinking", "gloo", "repro dies", "repro raises"],
+    ids=[
+        "planning",
+        "deciding",
+        "timeout",
+        "server",
+        "no reply",
+        "inputs",
+        "shrinking",
+        "gloo",
+        "repro dies",
+        "repro raises",
+    ],
 )
 def test_a_broken_stage_leaves_the_pr_undecided(review, monkeypatch, tmp_path, stage, reply):
     breaking(monkeypatch, stage, reply)
@@ -128,3 +141,10 @@ def test_a_stage_that_lies_fails_the_self_test(review, monkeypatch, stage, reply
     assert report.verdict == "undecided"
     assert report.undecided_because.startswith("shardbot needs updating")
     assert cause in report.undecided_because
+
+
+def test_a_tree_that_cannot_be_asked_for_decisions_has_its_cases_run(review, monkeypatch):
+    breaking(monkeypatch, tasks.Decide, raising(TaskFailed("unwrap_to_op_info is gone")), in_self_test=True)
+    report = review()
+    assert report.verdict == "fail"
+    assert any("cannot ask the base or the head for decisions" in note for note in report.notes)

@@ -7,30 +7,33 @@ from shardbot.review.change.coverage import Coverage
 from shardbot.review.change.statements import read_source
 from shardbot.review.planning.subjects import Origin, Subject
 from shardbot.review.targets import ranking
-from shardbot.review.targets.index import Index
 from shardbot.trees.overlay import Build
 from shardbot_validator.protocol.results import Registry
 from shardbot_validator.protocol.subjects import OPERATIONS
 from tests.review.sources import PATH, SOURCE, edits
 
 
-def aimed(head):
-    """The index says that one subject takes the branch, one does not, and one never calls the function."""
-    keys = [statement.key for statement in read_source(SOURCE.encode()).functions["clip"].statements]
-    index = Index(keys, {"dtensor.gradients": ["9", "7"], "dtensor.layouts": ["9"], "dtensor.compile": ["0"]})
-    subjects = {name: Subject(name, OPERATIONS[name], Origin(name)) for name in index.steps}
-    fields = dict.fromkeys(Registry.__dataclass_fields__, ())
-    change = edits(head)
-    targets = ranking.by_index(change.all, change, index, subjects, Registry(**fields), lambda: set(subjects))
-    return {target.subject.name: (target.closeness == 1, target.order) for target in targets}
+def subjects():
+    return {name: Subject(name, workload, Origin(name)) for name, workload in OPERATIONS.items()}
 
 
-def test_only_the_steps_that_execute_an_edit_are_aimed_at():
-    assert aimed(SOURCE.replace("return LIMIT", "return 0")) == {"dtensor.gradients": (True, [1])}
+@pytest.mark.parametrize(
+    ("statement", "names"),
+    [("guard_or_false(x)", {"dtensor.compile"}), ("rng_tracker(x)", {"dtensor.random"}), ("operand(x)", set())],
+)
+def test_the_words_of_an_edit_call_the_subject_that_is_about_them(statement, names):
+    change = edits(SOURCE.replace("log(x)", statement))
+    assert {target.subject.name for target in ranking.by_words(Coverage(change, change.all), subjects())} == names
 
 
-def test_new_code_is_approached_through_the_statement_before_it():
-    assert aimed(SOURCE.replace("log(x)\n", "log(x)\n        x += 1\n")) == {"dtensor.gradients": (False, [1])}
+@pytest.mark.parametrize(("caller", "is_scouted"), [("unused", False), ("clip", True)])
+def test_no_scout_looks_for_a_new_function_that_only_new_ones_call(caller, is_scouted):
+    added = "\n\ndef helper():\n    return 1\n\n\ndef unused():\n    pass\n"
+    head = (SOURCE + added).replace({"unused": "pass", "clip": "log(x)"}[caller], "helper()")
+    change, registry = edits(head), Registry(**dict.fromkeys(Registry.__dataclass_fields__, ()))
+    in_helper = [edit for edit in change.all if edit.function == "helper"]
+    coverage = Coverage(change, in_helper)
+    assert bool(ranking.untied(coverage, change, registry, registry)) == is_scouted
 
 
 @pytest.mark.parametrize(("area", "is_run"), [(PATH, True), (f"{PATH}:clip", True), (f"{PATH}:other", False)])
@@ -38,8 +41,7 @@ def test_a_subject_with_an_area_runs_only_for_an_edit_there(monkeypatch, area, i
     name = "dtensor.fsdp"
     monkeypatch.setattr(ranking, "OPERATIONS", {name: replace(OPERATIONS[name], area=(area,))})
     change = edits(SOURCE.replace("return LIMIT", "return 0"))
-    subjects = {name: Subject(name, OPERATIONS[name], Origin(name))}
-    assert len(list(ranking.by_area(Coverage(change, change.all), subjects))) == is_run
+    assert len(list(ranking.by_area(Coverage(change, change.all), subjects()))) == is_run
 
 
 def test_each_function_that_an_area_names_is_in_torch():

@@ -1,5 +1,6 @@
 """Has DTensor decide each op that a program dispatches, and stops short of carrying the decision out."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -76,22 +77,24 @@ class Deciding(_DispatchMode):  # type: ignore[misc,valid-type]
         """These inputs have the whole tensor for their piece."""
         self._with_values = inputs
 
-    def _shapes(self, schema: Any) -> Any:
-        """From the plain kernel, where it has real values to run on."""
-        assert self._infer
-        asked, op, given = self._asked
-        tensors = [own for own in tree_leaves(given) if isinstance(own, DTensor)]
-        if schema is not asked or not all(any(own is known for known in self._with_values) for own in tensors):
-            return self._infer(schema)
-
+    def _plain_shapes(self, op: Any, given: Any, meta: type) -> Any:
         def whole(tensor: Any) -> Any:
             local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
             return local.clone() if is_mutable(op) else local
 
         args, kwargs = map_tensors(whole, given)
-        result, meta = op(*args, **kwargs), type(attribute(tensors[0], "_spec").tensor_meta)
-        shapes = map_tensors(lambda out: meta(out.shape, out.stride(), out.dtype), result)
+        shapes = map_tensors(lambda out: meta(out.shape, out.stride(), out.dtype), op(*args, **kwargs))
         return shapes if isinstance(shapes, list | tuple) else None
+
+    def _shapes(self, schema: Any, *more: Any, **others: Any) -> Any:
+        """From the plain kernel, where it has real values to run on."""
+        assert self._infer
+        asked, op, given = self._asked
+        tensors = [own for own in tree_leaves(given) if isinstance(own, DTensor)]
+        if schema is asked and all(any(own is known for known in self._with_values) for own in tensors):
+            with contextlib.suppress(Exception):  # Our failure must not pass for DTensor's refusal.
+                return self._plain_shapes(op, given, type(attribute(tensors[0], "_spec").tensor_meta))
+        return self._infer(schema, *more, **others)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -32,6 +32,9 @@ _MOST_FOR_ONE_SUBJECT = 0.125
 _KEPT_FOR_THE_NEAREST = 0.25
 """Of the budget, however many first steps are owed."""
 
+ENOUGH_FOR_A_REPORT = 192
+"""Of an op's plan. More would seldom change its row, only find a rarer fault."""
+
 Round = dict[Target, range]
 """For each target, positions in its plan."""
 
@@ -158,6 +161,17 @@ def spread_evenly(targets: list[Target], seconds: float) -> Round:
 
 def whole(targets: list[Target]) -> Round:
     return {target: range(target.subject.workload.cases) for target in targets}
+
+
+def whole_in_two(targets: list[Target], progress: Progress | None = None) -> Iterator[Round]:
+    """The start of each plan, so that a fault is shown soon, and then what `progress` says is left of it."""
+    yield {target: range(min(ENOUGH_FOR_A_REPORT, target.subject.workload.cases)) for target in targets}
+    for_each = {own: progress and progress.seen(own.subject.name) for own in targets}
+    lengths = {own: seen.plan_length if seen else own.subject.workload.cases for own, seen in for_each.items()}
+    if rest := {
+        own: range(ENOUGH_FOR_A_REPORT, length) for own, length in lengths.items() if length > ENOUGH_FOR_A_REPORT
+    }:
+        yield rest
 
 
 def in_part(targets: list[Target], part: tuple[int, int]) -> list[Target]:

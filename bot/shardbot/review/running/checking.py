@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 
 from shardbot.review.change.coverage import NO_EDITS, Coverage, Executed
-from shardbot.review.planning.budget import Round, whole
+from shardbot.review.planning.budget import ENOUGH_FOR_A_REPORT, Round, whole
 from shardbot.review.planning.plans import Planner
 from shardbot.review.planning.target import Seen, Target
 from shardbot.review.running.batches import CASES_PER_TASK, check_all, decide_all
@@ -25,8 +25,6 @@ from shardbot_validator.protocol.tasks import FindMissing
 
 _PLAN_LENGTHS = (48, 192, 768)
 """Plans are made, and cached, at these lengths or whole."""
-_ENOUGH_FOR_A_REPORT = 192
-"""Of an op's plan. More would seldom change its row, only find a rarer fault."""
 _MUTATION_ROUNDS, _MUTATED_SUBJECTS, _NEAREST_KEPT = 3, 3, 6
 _MUTANTS_MILLISECONDS = 1000
 
@@ -234,7 +232,7 @@ class Checker:
             return None
         path = frozenset(line for result in own.head.results.values() for line in result.watched) | own.asked_lines
         length = (
-            min(own.planned, _ENOUGH_FOR_A_REPORT)
+            min(own.planned, ENOUGH_FOR_A_REPORT)
             if is_op(subject) and family(subject) in map(family, self.blocking)
             else own.planned
         )
@@ -305,7 +303,7 @@ class Checker:
             target
             for target in targets
             if is_op(name := target.subject.name) and (own := self.by_subject.get(name))
-            if 0 < min(own.planned, _ENOUGH_FOR_A_REPORT) <= own.ran and target.runs_values and not own.why_incomplete
+            if 0 < min(own.planned, ENOUGH_FOR_A_REPORT) <= own.ran and target.runs_values and not own.why_incomplete
         ]
         plans = self._plans(whole(ran_enough))
         longer = [t.subject for t in ran_enough if t.subject.cases_once_registered > t.subject.workload.cases]
