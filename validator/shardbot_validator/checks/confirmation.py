@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from shardbot_validator.cases import planning
 from shardbot_validator.checks.processes import RankProcesses, Silent
 from shardbot_validator.checks.ranks import calls_compile, forget_earlier_calls, prepare_to_compile
-from shardbot_validator.checks.repro import write_repro
+from shardbot_validator.checks.repro import checking_function, write_repro
 from shardbot_validator.internals.dtensor import restoring_tables
 from shardbot_validator.internals.ops import withdraw_kernels
 from shardbot_validator.protocol.results import Answer, Cases, Symptom
@@ -22,14 +22,15 @@ def _mesh(flattened: bool, *args: Any, **kwargs: Any) -> Any:
     return init_device_mesh(*args, **kwargs)
 
 
-def _on_a_rank(source: str) -> Answer:
+def _on_a_rank(request: tuple[str, str]) -> Answer:
+    source, function = request
     script: dict[str, Any] = {"__name__": "repro"}
     exec(source, script)
     script["init_device_mesh"] = functools.partial(_mesh, "_flatten" in source)
     forget_earlier_calls(source)
     try:
         with restoring_tables():
-            return "mismatch" if script["mismatch"]() else "right"
+            return "mismatch" if script[function]() else "right"
     except BaseException:  # A checkpoint's error is no Exception.
         traceback.print_exc()
         return "raises"
@@ -53,7 +54,10 @@ def confirm(faults: list[tuple[Cases, Symptom]]) -> list[Answer]:
         scripts = []
         for stored, symptom in faults:
             [case] = planning.load(stored)
-            scripts.append((case.mesh.world_size, write_repro(case, symptom, "", stored.device)))
-        if any(calls_compile(source) for _, source in scripts):
+            scripts.append((case.mesh.world_size, write_repro(case, symptom, "", stored.device), symptom))
+        if any(calls_compile(source) for _, source, _ in scripts):
             prepare_to_compile()
-        return [_together(group(size).ask(source, compiles=calls_compile(source))) for size, source in scripts]
+        return [
+            _together(group(size).ask((source, checking_function(symptom)), compiles=calls_compile(source)))
+            for size, source, symptom in scripts
+        ]

@@ -1,6 +1,7 @@
-"""Shrinks an incorrect case while the same rule fails in the same way."""
+"""Shrinks a case while the same rule fails in the same way."""
 
 import itertools
+import re
 
 from shardbot_validator.cases.programs import Case
 from shardbot_validator.checks.judging import Judgement, judge
@@ -9,7 +10,8 @@ from shardbot_validator.checks.ranks import Ranks
 
 def _is_the_same_fault(found: Judgement, so_far: Judgement) -> bool:
     """It may shed what it needed, or its excuse, and never gain one."""
-    same = (found.status, found.rule, found.problem) == ("incorrect", so_far.rule, so_far.problem)
+    problems = {re.sub(r"\d+", "", own.problem) for own in (found, so_far)}  # An error may name sizes.
+    same = (found.status, found.rule) == (so_far.status, so_far.rule) and len(problems) == 1
     return same and found.needs in (None, so_far.needs) and found.excuse in (None, so_far.excuse)
 
 

@@ -1,4 +1,4 @@
-"""Writes up incorrect cases: the smallest form of each, its evidence as text, and its repro."""
+"""Writes up cases that are incorrect or have lost their rule: the smallest form of each, its evidence, its repro."""
 
 import itertools
 import re
@@ -10,17 +10,22 @@ from shardbot_validator.cases import planning
 from shardbot_validator.cases.layouts import BROADCASTS
 from shardbot_validator.cases.ops.calls import literal
 from shardbot_validator.cases.ops.case import OpCase
+from shardbot_validator.cases.pieces import local_shapes
 from shardbot_validator.cases.programs import Case
 from shardbot_validator.cases.reference import expected_outputs
+from shardbot_validator.checks import comparison
 from shardbot_validator.checks.comparison import WRONG_VALUES, differing, tolerance
+from shardbot_validator.checks.decision import observe_decision
 from shardbot_validator.checks.judging import Judgement, judge
-from shardbot_validator.checks.ranks import ranks_for
+from shardbot_validator.checks.ranks import Ranks, Threads, ranks_for
+from shardbot_validator.checks.regression_test import write_test
 from shardbot_validator.checks.repro import write_repro
 from shardbot_validator.checks.shrinking import shrink
 from shardbot_validator.internals.ops import returns
 from shardbot_validator.protocol.placement import label
-from shardbot_validator.protocol.report.findings import Counterexample, Operand
-from shardbot_validator.protocol.results import Cases, Symptom, Witness
+from shardbot_validator.protocol.report.findings import Counterexample, Decision, Operand
+from shardbot_validator.protocol.results import COMMUNICATES, RAISES, Cases, CaseStatus, Symptom, Witness
+from shardbot_validator.protocol.rules import Rule, side_text
 from shardbot_validator.protocol.scope import Device
 from shardbot_validator.server.crashes import may_try
 
@@ -66,8 +71,37 @@ def evidence(expected: Any, actual: Any) -> tuple[str, str]:
     return next(shown) + more, next(shown) + more
 
 
-def _example(case: Case, judgement: Judgement) -> Counterexample:
-    program, held = case.program, judgement.held
+def _contradiction(case: Case, judgement: Judgement) -> tuple[str, str]:
+    """Where the values were not compared: the two things that differ, and no more."""
+    expected, held = judgement.expected, judgement.held
+    match judgement.problem:
+        case comparison.WRONG_SHAPE:
+            actual = next(own.claims[0] for own in held if own.claims[0] != expected.shape)
+            return f"shape {list(expected.shape)}", f"shape {list(actual)}"
+        case comparison.WRONG_DTYPE:
+            claimed, local = ({own.claims[1] for own in held} - {expected.dtype}), {own.local.dtype for own in held}
+            actual = str(claimed.pop()) if claimed else f"a local tensor of {(local - {expected.dtype}).pop()}"
+            return str(expected.dtype), actual
+        case comparison.STALE_SPEC:
+            shape, dtype = next(own.claims[2:] for own in held if own.claims[2:] != own.claims[:2])
+            return f"a spec of {_type(expected)}", f"a spec of {str(dtype).removeprefix('torch.')}{list(shape)}"
+        case comparison.WRONG_PIECE:
+            shapes = zip(held, local_shapes(expected.shape, held[0].placements, case.mesh.shape), strict=True)
+            rank, own, shape = next((at, own, want) for at, (own, want) in enumerate(shapes) if own.local.shape != want)
+            return f"local shape {list(shape)}", f"local shape {list(own.local.shape)} on rank {rank}"
+        case comparison.NO_SUCH_DIM:
+            return f"a placement that fits shape {list(expected.shape)}", label(held[0].placements)
+        case comparison.RANKS_DISAGREE:
+            return "the same on every rank", ", ".join(label(own.placements) for own in held)
+        case comparison.WRONG_COUNT:
+            return "as many outputs as the plain call's", f"{len(judgement.ran.held[0])} outputs"
+        case comparison.NO_OUTPUT:
+            return _type(expected), "None"
+    return "", ""
+
+
+def _example(case: Case, judgement: Judgement, decision: Decision | None = None) -> Counterexample:
+    program, compared = case.program, judgement.actual is not None
     inputs = [
         Operand(
             name=name,
@@ -79,23 +113,17 @@ def _example(case: Case, judgement: Judgement) -> Counterexample:
         )
         for (name, whole), placements, pieces in zip(program.inputs.items(), case.placements, case.pieces, strict=True)
     ]
-    expected, actual = _type(judgement.expected), "None"
-    if judgement.actual is not None:
-        expected, actual = evidence(judgement.expected, judgement.actual)
-    elif held and held[0].claims:
-        shape, dtype, spec_shape, spec_dtype = held[0].claims
-        local = ", ".join(_type(own.local) for own in held)
-        actual = f"{dtype}{list(shape)}, with spec {spec_dtype}{list(spec_shape)} and local tensors {local}".replace(
-            "torch.", ""
-        )
+    expected, actual = evidence(judgement.expected, judgement.actual) if compared else _contradiction(case, judgement)
     return Counterexample(
         call="; ".join(line.strip().removeprefix("return ") for line in program.distributed.lines).replace(":;", ":"),
         mesh=list(case.mesh.shape),
         inputs=inputs,
         expected=expected,
         actual=actual,
-        actual_pieces=[_shown(own.local) for own in held],
+        actual_pieces=[(_shown if compared else _type)(own.local) for own in judgement.held],
         size=case.size,
+        lines="\n".join(program.distributed.lines).splitlines(),
+        decision=decision,
     )
 
 
@@ -128,8 +156,18 @@ def _described(case: Case, judgement: Judgement, outputs: int) -> tuple[str, str
     return gist, gist + setting + (f" (output {judgement.output})" if outputs > 1 else "")
 
 
-def witness(case: Case, judgement: Judgement, device: Device) -> Witness:
+def _rule(case: Case, judgement: Judgement, decision: Decision | None) -> str:
+    """A write through a view is judged on the view's base, whose placement is not what the op gave."""
+    if decision and isinstance(case, OpCase) and case.program.variant.write_through:
+        return str(Rule.between(judgement.ran.labels, side_text(Rule.parse(decision.ran).outputs)))
+    return judgement.rule
+
+
+def witness(case: Case, judgement: Judgement, device: Device, ranks: Ranks | None = None) -> Witness:
+    """Of an incorrect case. With `ranks`, the case runs once more, to show DTensor's decision."""
     is_op = isinstance(case, OpCase)
+    decision = observe_decision(case, ranks) if isinstance(case, OpCase) and isinstance(ranks, Threads) else None
+    rule = _rule(case, judgement, decision)
     outputs = len(expected_outputs(case.program, device if is_op else "cpu"))
     if isinstance(case, OpCase):
         is_nested = any("List" in str(result.type) for result in returns(case.program.call.op))
@@ -147,30 +185,52 @@ def witness(case: Case, judgement: Judgement, device: Device) -> Witness:
     return Witness(
         case=planning.store(case.subject, [case], device),
         symptom=symptom,
-        rule=judgement.rule,
+        rule=rule,
         detail=detail,
         gist=gist,
         is_on_a_warm_cache=_is_on_a_warm_cache(case),
         needs=judgement.needs,
         excuse=judgement.excuse,
         rarity=case.rarity,
-        example=_example(case, judgement),
-        repro=write_repro(case, symptom, f"{case.subject}, {judgement.rule}: {detail}.", device),
+        example=_example(case, judgement, decision),
+        repro=write_repro(case, symptom, f"{case.subject}, {rule}: {detail}.", device),
+        test=write_test(case, symptom, device, is_a_dtensor=any(own.placements for own in judgement.held)),
     )
 
 
-def write_up(batch: list[tuple[Cases, int]], speed_ups: bool) -> list[list[Witness]]:
+def _witness_of_a_loss(case: Case, judgement: Judgement, device: Device) -> Witness:
+    symptom = Symptom(problem=RAISES if judgement.status == "refuses" else COMMUNICATES)
+    title = f"{case.subject} now {symptom.problem}, given {', '.join(judgement.ran.labels)}."
+    return Witness(
+        case=planning.store(case.subject, [case], device),
+        symptom=symptom,
+        rule=judgement.rule,
+        detail=symptom.problem,
+        gist=symptom.problem,
+        is_on_a_warm_cache=_is_on_a_warm_cache(case),
+        needs=None,
+        excuse=None,
+        rarity=case.rarity,
+        example=_example(case, judgement),
+        repro=write_repro(case, symptom, title, device),
+    )
+
+
+def write_up(batch: list[tuple[Cases, int]], speed_ups: bool, status: CaseStatus = "incorrect") -> list[list[Witness]]:
     written: list[list[Witness]] = []
     for _, of_one_subject in itertools.groupby(batch, key=lambda entry: entry[0].subject):
         own = list(of_one_subject)
         with ranks_for(own[0][0], speed_ups=speed_ups) as ranks:
             for stored, tries in own:
                 [case] = planning.load(stored)
-                if (judgement := judge(case, ranks)).status != "incorrect":
+                if (judgement := judge(case, ranks)).status != status:
                     written.append([])
                     continue
                 may_shrink = may_try(f"shrinking {stored.cases[0]['id']}")
                 smallest = shrink(case, judgement, ranks, tries if may_shrink else 0)
                 forms = [smallest] if smallest[0] is case else [smallest, (case, judgement)]
-                written.append([witness(*form, stored.device) for form in forms])
+                if status == "incorrect":
+                    written.append([witness(*form, stored.device, ranks) for form in forms])
+                else:
+                    written.append([_witness_of_a_loss(*form, stored.device) for form in forms])
     return written

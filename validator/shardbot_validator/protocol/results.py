@@ -11,6 +11,7 @@ from shardbot_validator.protocol.report.findings import (
     Needs,
     OpResult,
     Position,
+    RegressionTest,
     SourceLine,
 )
 from shardbot_validator.protocol.rules import Rule
@@ -24,7 +25,9 @@ CaseStatus = Literal["correct", "communicates", "incorrect", "refuses", "crashes
 ErrorKind = Literal["raises", "no rule", "hangs", "guard", "no kernel", "ours"]
 """`hangs`: only some ranks raise. `guard`: on a size that depends on data. `no kernel`: for the plain call."""
 Answer = Literal["mismatch", "right", "raises", "none"]
-"""What real ranks say to a repro."""
+"""What real ranks say to a repro. `mismatch`: it shows its symptom."""
+COMMUNICATES, RAISES = "communicates", "raises"
+"""The symptoms of a lost rule, and of a new error."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +109,7 @@ class CaseResult:
 
     @property
     def lacks_a_rule(self) -> bool:
-        return self.status == "communicates" or self.error == "no rule"
+        return (self.status == "communicates" and self.shows_a_rule) or self.error == "no rule"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +135,7 @@ class Symptom:
 
 @dataclass(frozen=True, kw_only=True)
 class Witness:
-    """An incorrect case, written up."""
+    """A case that is incorrect, or that has lost its rule, written up."""
 
     case: Cases
     symptom: Symptom
@@ -146,6 +149,7 @@ class Witness:
     rarity: int
     example: Counterexample
     repro: str
+    test: RegressionTest | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, dataclass_transform
 from shardbot_validator.protocol.results import (
     Answer,
     Cases,
+    CaseStatus,
     Checked,
     Json,
     Plan,
@@ -201,11 +202,20 @@ class FindMissing(Task[dict[str, str]]):
 
 
 class WriteUp(Task[list[list[Witness]]]):
-    """For each case its smallest form and then itself, or nothing if it is not incorrect this time."""
+    """For each case its smallest form and then itself, or nothing if it does not have that `status` this time."""
 
     handler = "checks.witnesses:write_up"
     batch: list[tuple[Cases, int]]
     """Single cases, each with the number of simpler ones to try."""
+    speed_ups: bool
+    status: CaseStatus = "incorrect"
+
+
+class TryBackward(Task[list[str | None]]):
+    """For each op, the op without a rule at which the backward pass of one of its cases stops."""
+
+    handler = "checks.backward:lacking_rules"
+    batch: list[Cases]
     speed_ups: bool
 
 

@@ -131,7 +131,9 @@ class Graph:
     def rule(self, op: str, kind: str | None) -> RuleEntry:
         entries = [table.entries[op] for table in self._registries if op in table.entries]
         functions = [node for node in self._inline_functions(entries) if node.code]
-        function = next((n for n in reversed(functions) if n.code and not n.code.co_filename.endswith(_WRAPPERS)), None)
+        # The dispatcher's tables come before the propagator's, and its handler bypasses any rule that the op has too.
+        deciding = functions if kind == "handler" else reversed(functions)
+        function = next((n for n in deciding if n.code and not n.code.co_filename.endswith(_WRAPPERS)), None)
         used = self._closure(entries, into_classes=False)
         related = {family(name) for node in used for name in node.ops} | {family(op)}
         for table in dict.fromkeys([*used, *self._core_tables]):

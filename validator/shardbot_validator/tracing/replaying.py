@@ -135,4 +135,4 @@ def small_witnesses(joined: Joined, deviation: Deviation, earlier: list[dict[str
             best, best_score = (case, judgement), score
         if best_score == 2:
             break
-    return [witness(*form, "cpu") for form in (shrink(*best, ranks, _SHRINKING_TRIES), best)] if best else []
+    return [witness(*form, "cpu", ranks) for form in (shrink(*best, ranks, _SHRINKING_TRIES), best)] if best else []

@@ -21,6 +21,8 @@ from shardbot_validator.protocol.placement import PLAIN, Mesh, Placements, R, as
 from shardbot_validator.protocol.report.findings import Position
 from shardbot_validator.protocol.results import Cases
 
+_READ_AT_A_GLANCE = 12
+
 
 def _counted(tensor: Any) -> Any:
     """Small whole numbers in the same order, with the same signs and ties."""
@@ -64,6 +66,22 @@ def _resized(old: int, new: int, *, from_the_end: bool) -> Callable[[Call], Call
     return lambda call: with_size(call.with_tensors(map(rolled, call.tensors)), old, new, random.Random(0))
 
 
+def _narrowed(dim: int, size: int, *, from_the_end: bool) -> Callable[[Call], Call]:
+    """One dim alone, in the largest tensor and in those that agree with it there."""
+
+    def change(call: Call) -> Call:
+        largest = max(call.tensors, key=torch.numel)
+        old = largest.shape[dim]
+        return call.with_tensors(
+            t.narrow(dim, old - size if from_the_end else 0, size).contiguous()
+            if t.ndim >= largest.ndim - 1 and t.shape[dim : dim + 1] == (old,)
+            else t
+            for t in call.tensors
+        )
+
+    return change
+
+
 def _with_each(change: Callable[[Any], Any]) -> Callable[[Call], Call]:
     return lambda call: call.with_tensors(map(change, call.tensors))
 
@@ -102,7 +120,7 @@ class OpCase(Case):
         call = self.program.call
         tensors = zip(call.tensors, self.placements, strict=False)
         first = next(((t.ndim, p.dim) for t, placements in tensors for p in placements if p.is_shard), None)
-        dims = next((call.value(name) for name in ("dim", "dims") if name in call.parameters), None)
+        dims = next((call.value(name) for name in ("dim", "dims", "dimension") if name in call.parameters), None)
         if first is None or dims in (None, []) or self.mesh.ndim > 1:
             return None
         ndim, sharded = first
@@ -117,6 +135,17 @@ class OpCase(Case):
         placed = zip(program.inputs.values(), case.placements, strict=True)
         fits = all(p in (PLAIN, *options_for(t)) or (p.kind == "SS" and p.dim < t.ndim) for t, at in placed for p in at)
         return case if fits else None
+
+    def _narrower_calls(self) -> Iterator[Callable[[Call], Call]]:
+        """Of a backward op only the batch and the channels, since its saved tensors may index the other dims."""
+        call = self.program.call
+        if call.elements <= _READ_AT_A_GLANCE:
+            return
+        shape = max(call.tensors, key=torch.numel).shape
+        sharded = {p.dim for placements in self.placements for p in placements if p.is_shard}
+        for dim in range(min(2, len(shape) - 2) if is_backward(self.subject) else len(shape)):
+            for size in (size for size in ((2,) if dim in sharded else (1, 2)) if size < shape[dim]):
+                yield from (_narrowed(dim, size, from_the_end=end) for end in (False, True))
 
     def _simpler_calls(self) -> Iterator[Callable[[Call], Call]]:
         call = self.program.call
@@ -136,6 +165,7 @@ class OpCase(Case):
             for name, parameter in call.parameters.items():
                 if name in call.given and parameter.has_default_value() and name not in dict(call.named_tensors):
                     yield lambda call, name=name: Call(call.op, {k: v for k, v in call.given.items() if k != name})  # type: ignore[misc]
+        yield from self._narrower_calls()
         floats = [] if needs_its_own_values(call.op) else [t for t in call.tensors if t.dtype == torch.float32]
         if any(not torch.equal(_finite(_counted(t)), _finite(t)) for t in floats):
             yield _with_each(_counted)

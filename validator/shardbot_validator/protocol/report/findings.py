@@ -76,6 +76,35 @@ class Operand:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Move:
+    """An input that DTensor redistributed."""
+
+    name: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """What DTensor made of the call of a counterexample."""
+
+    moves: list[Move]
+    ran: str
+    """The rule that it then applied: the placements that the kernel ran on, and those of the result."""
+    is_a_view_of_a_copy: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionTest:
+    """A method of a `DTensorTestBase`, in parts, so that several can share a file."""
+
+    imports: list[str]
+    """Statements, each of one name."""
+    world_size: int
+    body: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Counterexample:
     call: str
     """Python over the inputs' names, such as `aten.cumsum.default(a, -1)`; several statements are joined by `; `."""
@@ -86,6 +115,9 @@ class Counterexample:
     actual_pieces: list[str]
     size: int
     """Orders counterexamples, smallest first."""
+    lines: list[str] = field(default_factory=list)
+    """The same statements as the body of a function, with their indentation."""
+    decision: Decision | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +143,9 @@ class Finding:
     """For a new fault, the changed line that its case ran, if there is one. Otherwise the rule."""
     example: Counterexample | None = None
     repro: str | None = None
+    test: RegressionTest | None = None
+    still_wrong: bool = False
+    """An existing fault, of an op whose rule the change edits."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,9 +170,17 @@ class RuleChange:
     positions: list[Position] = field(default_factory=list)
     """Of the cases that changed. Empty if the op has no `dim`, or the rule no shard."""
     in_some_calls: bool = False
-    """A lost or raising rule still holds for other calls, which `positions` does not tell apart."""
+    """It is so for only some calls with these placements, which neither `positions` nor `condition` tells apart."""
+    condition: str = ""
+    """On an argument, such as `p == 1`, where that tells the calls that changed from the others."""
     before: list[Collective] = field(default_factory=list)
     after: list[Collective] = field(default_factory=list)
     """The collectives of the smallest such case, at base and at head."""
     error: str = ""
     """What the tree that raises says: the head for `raises`, the base for a gained rule that it lacked."""
+    outputs_differ: bool = False
+    """What communicates otherwise also places its result otherwise."""
+    backward_lacks: str | None = None
+    """For a gained rule, an op without a rule that the op's backward pass calls."""
+    repro: str | None = None
+    """On one change of each `lost` or `raises` cause, if real ranks show it at head and not at base."""

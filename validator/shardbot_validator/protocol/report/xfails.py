@@ -43,6 +43,21 @@ class XfailFlip:
 
 
 @dataclass(frozen=True, kw_only=True)
+class XfailEdit:
+    """An entry that the patch adds or removes, with the tests whose marks depend on that."""
+
+    op: str
+    set: str
+    action: Literal["add", "remove"]
+    passing: list[str] = field(default_factory=list)
+    failing: list[str] = field(default_factory=list)
+    error: str | None = None
+    guard: str | None = None
+    frame: SourceLine | None = None
+    """As in a flip, of the first failing test."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class UnsettledTest:
     """A test that could flip, of which the run cannot say whether it does."""
 
@@ -72,3 +87,5 @@ class XfailDetails:
     """Sentences: an entry that names no op, a file that was not run, a flip that the patch leaves."""
     entries: list[CheckedEntry] = field(default_factory=list)
     """In `validate`, the entries of the ops that were asked for."""
+    edits: list[XfailEdit] = field(default_factory=list)
+    patch_is_applied: bool = False
