@@ -38,11 +38,16 @@ def shardbot(*arguments, **env):
         return Ran(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else {})
 
 
-def run_repro(finding, checkout=None):
-    """The exit status and output of a repro, on the installed torch or under a checkout's working tree."""
+def run_script(source, checkout=None):
+    """On the installed torch, or under a checkout's working tree."""
     files = read_change(checkout.root, "HEAD", None).head if checkout else {}
     with lay_out(Build.of(sys.executable), files) as tree:
-        (script := tree.root / "repro.py").write_text(finding["repro"])
-        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
-        done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=env, check=False)
+        (script := tree.root / "repro.py").write_text(source)
+        command, env = [sys.executable, script], os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+        return subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+
+
+def run_repro(finding, checkout=None):
+    """Its exit status and output."""
+    done = run_script(finding["repro"], checkout)
     return done.returncode, done.stdout

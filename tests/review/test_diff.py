@@ -1,7 +1,9 @@
+import re
+
 import pytest
 
 from tests.checkout import TORCH, Checkout
-from tests.command import MATH_OPS, RIGHT_AMIN, WRONG_AMIN, run_repro, shardbot
+from tests.command import MATH_OPS, RIGHT_AMIN, WRONG_AMIN, run_repro, run_script, shardbot
 
 DECOMPOSITIONS = "torch/_decomp/decompositions.py"
 SOFTMAX_AS_LINEAR = """
@@ -21,10 +23,10 @@ def diff(checkout, *arguments, base="HEAD"):
     return shardbot("diff", "--repo", checkout.root, "--base", base, *arguments)
 
 
-def test_a_wrong_rule_in_the_working_tree_blocks_with_a_repro_that_fails_only_there(checkout):
+def test_a_wrong_rule_in_the_working_tree_blocks_with_a_repro_that_fails_only_there(checkout, tmp_path_factory):
     installed = (TORCH.parent / MATH_OPS).read_bytes()
     checkout.edit(MATH_OPS, RIGHT_AMIN, WRONG_AMIN)
-    ran = diff(checkout, "--budget", "8")
+    ran = diff(checkout, "--budget", "8", "--tests", tests := tmp_path_factory.mktemp("written") / "test_amin.py")
     assert (ran.status, ran.report["verdict"]) == (1, "fail")
     blocking = ran.findings(blocking=True, op="aten.amin.default", rule="S(0) -> P(max)")[0]
     assert (blocking["change"], blocking["source"]["path"]) == ("new", MATH_OPS)
@@ -34,6 +36,11 @@ def test_a_wrong_rule_in_the_working_tree_blocks_with_a_repro_that_fails_only_th
     status, printed = run_repro(blocking, checkout)
     assert (status, "MISMATCH" in printed) == (1, True)
     assert run_repro(blocking) == (0, "")
+    assert blocking["example"]["decision"] == {"moves": [], "ran": "S(0) -> P(max)", "is_a_view_of_a_copy": False}
+    assert len({own["id"] for own in ran.findings(blocking=True, op="aten.amin.default")}) == 1
+    assert "actual = torch.amin(dist_a" in tests.read_text()
+    done = run_script(tests.read_text(), checkout)
+    assert (done.returncode, "are not close!" in done.stderr, "Ran 1 test" in done.stderr) == (1, True, True)
     assert (TORCH.parent / MATH_OPS).read_bytes() == installed
 
 
@@ -43,8 +50,9 @@ def test_a_fault_of_the_base_does_not_block_and_shows_as_fixed_only_where_it_is(
     checkout.edit(MATH_OPS, "if True else []", "if len(args[0].shape) < 3 else []")
     ran = diff(checkout, "--budget", "4", base=broken)
     assert ran.status == 0
-    assert ran.findings(rule="P(sum) -> P(sum)", change="existing")
-    assert ran.findings(rule="P(sum) -> P(sum)", change="fixed", kind="incorrect")
+    assert ran.findings(rule="P(sum) -> P(sum)", change="existing", still_wrong=True)
+    assert ran.findings(rule="P(sum) -> P(sum)", change="fixed", kind="incorrect")[0]["test"]
+    assert re.search("Fixes wrong values in _softmax.* still wrong in other cases", ran.stdout)
 
 
 def test_a_lost_rule_is_named_and_blocks_only_when_asked_to(checkout):
@@ -56,6 +64,9 @@ def test_a_lost_rule_is_named_and_blocks_only_when_asked_to(checkout):
         (own["op"], own["rule"]) for own in ran.report["rule_changes"] if own["change"] == "lost" and own["blocking"]
     }
     assert ("aten.bmm.default", "S(0), S(0) -> S(0)") in lost
+    [shown] = [own for own in ran.report["rule_changes"] if own["op"] == "aten.bmm.default" and own["repro"]]
+    status, printed = run_repro(shown, checkout)
+    assert (status, "COMMUNICATES" in printed) == (1, True)
 
 
 def test_a_comment_imports_no_torch_and_a_fix_on_main_is_not_held_against_the_branch(checkout):

@@ -73,7 +73,15 @@ def test_flips_are_found_and_the_patched_file_passes(checkout):
     assert entry.set == "dtensor_fails_no_strategy"
     assert "renorm" in (checkout.root / TEST_FILE).read_text().splitlines()[entry.source.line - 1]
     assert edits_in(report) == ['-xfail("put"),', '-xfail("renorm"),', '+xfail("mm"),']
-    assert report.xfail_details == replace(EMPTY.xfail_details, tests_run=6) and report.xfails_not_checked is None
+    edits = report.xfail_details.edits
+    assert [(edit.op, edit.action, edit.passing, edit.failing, edit.guard) for edit in edits] == [
+        ("mm", "add", [], [UNBACKED("mm")], mm.guard),
+        *((op, "remove", [LOCAL(op), UNBACKED(op)], [], None) for op in ("put", "renorm")),
+    ]
+    assert (
+        report.xfail_details == replace(EMPTY.xfail_details, tests_run=6, edits=edits)
+        and report.xfails_not_checked is None
+    )
 
     apply_patch(checkout.root, report.xfail_patch)
     with trees(checkout) as (_, head):

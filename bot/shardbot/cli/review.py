@@ -22,9 +22,10 @@ from shardbot.render.page.document import render_page
 from shardbot.render.terminal.plan import print_plan
 from shardbot.render.terminal.registry import print_registry
 from shardbot.render.terminal.report import print_report
+from shardbot.render.wording.regression_tests import render_tests
 from shardbot.render.wording.text import one_line
 from shardbot.reports.as_json import dump_report
-from shardbot.reports.verdict import EXIT_STATUS
+from shardbot.reports.verdict import EXIT_STATUS, with_the_patch_applied
 from shardbot.review.diff import diff_builds, diff_change, plan_of_builds, plan_of_change
 from shardbot.review.planning.budget import Target
 from shardbot.review.validate import read_registry, validate_ops
@@ -35,7 +36,12 @@ from shardbot.trees.git import merge_base
 from shardbot.xfails import apply_patch
 from shardbot_validator.protocol.report import Report
 
-_WRITERS: dict[str, Callable[[Report], str]] = {"json": dump_report, "markdown": render_comment, "html": render_page}
+_WRITERS: dict[str, Callable[[Report], str]] = {
+    "json": dump_report,
+    "markdown": render_comment,
+    "html": render_page,
+    "tests": render_tests,
+}
 _POSITIVE = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -52,6 +58,7 @@ _OUTPUT = [
     click.option("--json", type=_FILE, help="Write the report as JSON."),
     click.option("--markdown", type=_FILE, help="Write the report as a PR comment."),
     click.option("--html", type=_FILE, help="Write the report as one self-contained page."),
+    click.option("--tests", type=_FILE, help="Write regression tests for the faults found, brought or fixed."),
     click.option("-v", "--verbose", count=True, help="Log more; twice for the validator's own output."),
     click.option("-q", "--quiet", is_flag=True, help="No progress bar, and only errors in the log."),
 ]
@@ -241,8 +248,11 @@ def diff(
         else:
             raise UsageError("pass either --base REV [--head REV], or both --base-python and --head-python")
     try:
-        finish(report, given)
-    finally:
         if fix and report.xfail_patch:
             apply_patch(repo, report.xfail_patch)
-            click.echo("Applied the xfail patch to the working tree.", err=True)
+            report = with_the_patch_applied(report, xfails_block=options.xfails_block)
+    except UsageError:
+        with contextlib.suppress(SystemExit):  # The review is not lost with the patch.
+            finish(report, given)
+        raise
+    finish(report, given)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from shardbot_validator.protocol.report import Effort, Report, UndecidedKind
 from shardbot_validator.protocol.report.findings import OpResult
+from shardbot_validator.protocol.report.xfails import XfailFlip
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
 
@@ -48,10 +49,17 @@ def failure_of(report: Report) -> str | None:
     return None if report.undecided_kind in _GAPS else report.undecided_because
 
 
+def flips_to_mend(report: Report) -> list[XfailFlip]:
+    """The new ones, but for those that an applied patch has mended."""
+    details = report.xfail_details
+    mended = {edit.op for edit in details.edits if details.patch_is_applied}
+    return [flip for flip in report.xfails if flip.change == "new" and flip.op not in mended]
+
+
 def _fails(report: Report, *, xfails_block: bool) -> bool:
     if report.run.command != "diff":
         return any(finding.kind == "incorrect" for finding in report.findings)
-    flips = xfails_block and any(flip.change == "new" for flip in report.xfails)
+    flips = xfails_block and bool(flips_to_mend(report))
     return flips or any(own.blocking for own in report.findings) or any(own.blocking for own in report.rule_changes)
 
 
@@ -70,6 +78,11 @@ def decide(report: Report, *, xfails_block: bool = False) -> Report:
 def for_its_own_ops(report: Report, *, xfails_block: bool = False) -> Report:
     """Decided as an answer about the ops that it ran, which need not cover the change."""
     return decide(replace(report, uncovered_code=[]), xfails_block=xfails_block)
+
+
+def with_the_patch_applied(report: Report, *, xfails_block: bool) -> Report:
+    details = replace(report.xfail_details, patch_is_applied=True)
+    return decide(replace(report, xfail_details=details), xfails_block=xfails_block)
 
 
 def merge_parts(parts: Sequence[Report], *, xfails_block: bool = False) -> Report:

@@ -11,6 +11,7 @@ from shardbot.reports.verdict import decide
 from shardbot.review.change.edits import Edits
 from shardbot.review.engine import Engine, in_groups
 from shardbot.review.findings.draft import Draft
+from shardbot.review.findings.edited_rules import edited_rules
 from shardbot.review.findings.faults import Faults, NewFaults
 from shardbot.review.indexing import index_of
 from shardbot.review.planning.budget import Target, in_part, whole, within_budget
@@ -23,7 +24,7 @@ from shardbot.runner.host import Host
 from shardbot.runner.server import TaskFailed
 from shardbot.trees.changes import Change, touches_dtensor
 from shardbot.trees.overlay import Build, Tree
-from shardbot.xfails import compare_xfails
+from shardbot.xfails import compare_xfails, with_ruleless_checks
 from shardbot_validator.protocol.checked_code import DECOMPOSITIONS
 from shardbot_validator.protocol.report import Report, Run
 from shardbot_validator.protocol.subjects import is_op
@@ -109,7 +110,7 @@ class Diff:
         if self._trees.change is None:
             draft.run = replace(draft.run, base=self._base.registry.torch, head=self._head.registry.torch)
         self._engine.begin(draft)
-        targets = self.targets()
+        targets, draft.edited = self.targets(), edited_rules(self._chooser.affected)
         checker = self.checker(targets, trusts_the_base=not draft.undecided_because)
         for group in in_groups(targets) if self._runs_whole_plans else [targets]:
             if not self._has_stopped:
@@ -117,7 +118,8 @@ class Diff:
         draft.effort = replace(draft.effort, subjects_left=len(targets) - len(draft.ops))
         self._engine.end(draft, checker)
         report = self._with_coverage(draft.report(), checker)
-        return self._with_the_flips(report, targets) if report.concerns_dtensor else report
+        report = self._with_the_flips(report, targets) if report.concerns_dtensor else report
+        return with_ruleless_checks(report, self._head.tree, self._base.registry, self._head.registry)
 
     def _with_coverage(self, report: Report, checker: Checker) -> Report:
         refused = {

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from shardbot.options import Options
 from shardbot.review.change.coverage import NO_EDITS, Coverage
+from shardbot.review.findings.change_evidence import change_evidence
 from shardbot.review.findings.draft import Draft
-from shardbot.review.findings.faults import Faults, known_faults
+from shardbot.review.findings.faults import Faults
+from shardbot.review.findings.known_faults import known_faults
 from shardbot.review.planning.budget import Target
 from shardbot.review.planning.library import OwnPlanner
 from shardbot.review.planning.names import Selection
@@ -55,10 +57,10 @@ class Engine:
 
     def conclude(self, draft: Draft, checker: Checker, targets: list[Target], new: Faults) -> None:
         """Confirms the first tree's own faults, and adds the subjects that have run to the draft."""
-        results, first, is_diff = checker.hand_over(targets), self.trees.each[0], self.trees.base is not None
-        known = known_faults(first, results, lambda name: self.subjects[name].origin, self.host, of_base=is_diff)
+        results, trees = checker.hand_over(targets), self.trees.each
+        known = known_faults(trees, results, lambda name: self.subjects[name].origin, self.host, edited=draft.edited)
         faults = Faults(known.findings + new.findings, known.unanswered | new.unanswered)
-        draft.add_subjects(targets, results, faults, self.subjects)
+        draft.add_subjects(targets, results, faults, self.subjects, change_evidence(trees, results, self.host))
 
     def end(self, draft: Draft, checker: Checker) -> None:
         draft.add_names_without_cases(self.named.reach_nothing)

@@ -30,6 +30,10 @@ class Gates:
         """Whether an xfail in `found` marks the family's test, when the lists `alongside` have it too."""
         return all((family, frozenset((found, other))) in self.marked_by for other in (found, *alongside))
 
+    def is_marked(self, family: str, holding: Collection[MarkList]) -> bool:
+        """Whether the family's test of an op is marked, when just these lists have the op."""
+        return any(self.marks(family, found, holding) for found in holding)
+
     def breadth(self, found: MarkList) -> int:
         return sum(lists == {found} for _, lists in self.marked_by)
 

@@ -9,7 +9,7 @@ from shardbot.trees.overlay import Tree
 from shardbot.xfails.controls import Control
 from shardbot.xfails.lists import MAIN_FILE, Unreadable, files_with_lists
 from shardbot_validator.protocol.report import Report
-from shardbot_validator.protocol.report.xfails import CheckedEntry, UnsettledTest, XfailDetails, XfailFlip
+from shardbot_validator.protocol.report.xfails import CheckedEntry, UnsettledTest, XfailDetails, XfailEdit, XfailFlip
 
 
 @dataclass
@@ -27,6 +27,7 @@ class XfailOutcome:
     """Of the tests that did not fit, those that were chosen for a reason of their own, and not as a sample."""
     warnings: list[str] = field(default_factory=list)
     entries: list[CheckedEntry] = field(default_factory=list)
+    edits: list[XfailEdit] = field(default_factory=list)
     patches: dict[str, str] = field(default_factory=dict)
     """The diff of each edited file."""
 
@@ -75,5 +76,6 @@ class XfailOutcome:
                 ops_not_run=sorted(self.ops_not_run),
                 warnings=list(dict.fromkeys(self.warnings)),
                 entries=self.entries,
+                edits=self.edits,
             ),
         )

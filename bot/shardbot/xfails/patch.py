@@ -36,7 +36,7 @@ def smallest_edit(
         return [
             want
             for name, want in wanted.items()
-            if want.xfail != (name in gates.marked_elsewhere or any(gates.marks(want.family, f, after) for f in after))
+            if want.xfail != (name in gates.marked_elsewhere or gates.is_marked(want.family, after))
         ]
 
     def cost(toggled: frozenset[MarkList]) -> tuple[int, ...]:

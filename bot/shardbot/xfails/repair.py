@@ -1,6 +1,6 @@
 """Turns the results of tests into a patch, and checks it on the tests that the patched file generates."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from shardbot.xfails.editing import Op, editable_lists, with_toggled
 from shardbot.xfails.gates import Gates
@@ -9,7 +9,8 @@ from shardbot.xfails.outcome import XfailOutcome
 from shardbot.xfails.patch import Wanted, smallest_edit, unified_diff
 from shardbot.xfails.suite import Suite
 from shardbot.xfails.trials import Trial
-from shardbot_validator.protocol.xfails import GeneratedTest, Mark, full_name
+from shardbot_validator.protocol.report.xfails import XfailEdit
+from shardbot_validator.protocol.xfails import GeneratedTest, Mark, Result, full_name
 
 
 def wanted_marks(tests: Mapping[str, GeneratedTest], trials: Mapping[str, Trial]) -> dict[str, Wanted]:
@@ -28,6 +29,37 @@ def wanted_marks(tests: Mapping[str, GeneratedTest], trials: Mapping[str, Trial]
 def _agree(marks: Mapping[str, Mark | None], wanted: Mapping[str, Wanted]) -> bool:
     required = {name: "xfail" if want.xfail else None for name, want in wanted.items() if want.required}
     return required.items() <= marks.items()
+
+
+def explained(
+    op: str,
+    toggled: frozenset[MarkList],
+    gates: Gates,
+    tests: Mapping[str, GeneratedTest],
+    trials: Mapping[str, Trial],
+    label: Callable[[str], str],
+) -> Iterator[XfailEdit]:
+    """Each edit, with the tests whose marks would be wrong if the patch made all the others and not that one."""
+    holding = gates.holding(op)
+    after = holding ^ toggled
+    for found in sorted(toggled, key=lambda found: (found not in holding, found.name)):
+        results = {
+            label(name): trials[name].result
+            for name, test in sorted(tests.items())
+            if name in trials and gates.is_marked(test.family, after) != gates.is_marked(test.family, after ^ {found})
+        }
+        failures = {name: result for name, result in results.items() if result.status == "failed"}
+        first = next(iter(failures.values()), Result(status="passed"))
+        yield XfailEdit(
+            op=op,
+            set=found.name,
+            action="remove" if found in holding else "add",
+            passing=[name for name, result in results.items() if result.status == "passed"],
+            failing=list(failures),
+            error=first.error,
+            guard=first.guard,
+            frame=first.frame,
+        )
 
 
 def repair(suite: Suite, gates: Gates, ops: Collection[str], trials: Mapping[str, Trial], into: XfailOutcome) -> None:
@@ -64,6 +96,7 @@ def repair(suite: Suite, gates: Gates, ops: Collection[str], trials: Mapping[str
             for found in editable
             if found in edits[key] and found.path != file.path
         ]
+    left_out = set()
     for path, text in with_toggled(file, edits).items():
         if text == file.sources[path]:
             continue
@@ -72,3 +105,8 @@ def repair(suite: Suite, gates: Gates, ops: Collection[str], trials: Mapping[str
             into.warnings.append(f"No patch for {path}: the lines around the edits are not UTF-8.")
         elif into.patches.setdefault(path, patch) != patch:
             into.warnings.append(f"The patch leaves out the edits to {path} that {file.path} needs: they conflict.")
+        if patch is None or into.patches[path] != patch:
+            left_out.add(path)
+    for key, toggled in edits.items():
+        if not any(found.path in left_out for found in toggled):
+            into.edits += explained(op := full_name(*key), toggled, gates, tests[op], trials, suite.label)

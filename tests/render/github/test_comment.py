@@ -172,7 +172,7 @@ def test_long_results_are_cut_where_they_still_differ():
 
 def test_a_program_on_three_mesh_dims_shows_its_steps_its_plain_inputs_and_every_rank():
     comment = in_the_open(render_comment(reports.other_subjects()))
-    assert "| `y = x.to_local() * w`<br>`y.sum().backward()`<br>`x.grad`<br>on a 2 × 2 × 2 mesh |" in comment
+    assert "```python\ny = x.to_local() * w\ny.sum().backward()\nx.grad\n```\n| on a 2 × 2 × 2 mesh |" in comment
     assert "| Rank 7 (1, 1, 1) |" in comment
     assert "| `w`, bfloat16, a plain tensor |" in comment
 

@@ -18,7 +18,8 @@ SHARDED = ["S(0) -> S(0)", "S(1) -> S(1)"]
         (SHARDED, ["S(d) → S(d)"]),
         (["S(0), R -> S(0)"], ["S(0), R → S(0)"]),
         (["S(1) -> S(0)", "S(2) -> S(1)"], ["S(d) → S(d−1)"]),
-        (["S(2) -> S(2)", "S(3) -> S(3)"], ["S(d) → S(d) for d = 2, 3"]),
+        (["S(2) -> S(2)", "S(3) -> S(3)"], ["S(d) → S(d)"]),
+        (["fully_shard: () -> ()", "normal_: S(0) -> ()"], ["fully_shard", "normal_: S(0)"]),
         (["SS(0,2) -> SS(0,2)", "SS(1,2) -> SS(1,2)"], ["SS(d,2) → SS(d,2)"]),
         (["P(avg), R -> P(avg)", "P(sum), R -> P(sum)"], ["P(sum/avg), R → P(sum/avg)"]),
         (["P(max) -> P(min)", "P(min) -> P(max)"], ["P(max) → P(min)", "P(min) → P(max)"]),
@@ -34,9 +35,13 @@ def test_rules_are_stated_in_general(rules, stated):
     assert in_general(rules) == stated
 
 
-def test_a_dim_that_was_tried_and_lacks_the_rule_is_not_claimed():
-    pooling = op(grid=[Cell(inputs=["S(2)"], outputs="R", status="communicates")])
-    assert in_general(SHARDED, pooling) == ["S(d) → S(d) for d = 0, 1"]
+@pytest.mark.parametrize(
+    ("tried", "condition"),
+    [([], ""), ([5], " for d ≤ 4"), ([0], " for d ≥ 1"), ([0, 5], " for d from 1 to 4"), ([2], " for some d")],
+)
+def test_only_a_dim_that_was_tried_and_lacks_the_rule_narrows_it(tried, condition):
+    row = op(grid=[Cell(inputs=[f"S({dim})"], outputs="R", status="communicates") for dim in tried])
+    assert in_general([f"S({dim}) -> S({dim})" for dim in (1, 3, 4)], row) == [f"S(d) → S(d){condition}"]
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,20 @@ from dataclasses import fields, replace
 
 import pytest
 
+from shardbot.review.change.affected_ops import Affected
+from shardbot.review.findings.causes import with_own_cause
+from shardbot.review.findings.change_evidence import ChangeEvidence
+from shardbot.review.findings.edited_rules import edited_rules
+from shardbot.review.findings.faults import Said, gravest_form
 from shardbot.review.findings.novelty import blocks, confirmation, is_the_bases_fault, only_exposes_a_stale_key
-from shardbot.review.findings.rows import finding
-from shardbot.review.findings.rule_changes import rule_changes
+from shardbot.review.findings.rows import finding, without_the_wrong
+from shardbot.review.findings.rule_changes import LOSSES, rule_changes
 from shardbot.review.planning.subjects import Origin
+from shardbot.review.running.real_ranks import Tried
 from shardbot.review.running.results import OnOneTree, SubjectResults
-from shardbot_validator.protocol.report.findings import Collective
-from shardbot_validator.protocol.results import CaseResult, Symptom, Witness
+from shardbot_validator.protocol.report.findings import Collective, Decision
+from shardbot_validator.protocol.results import CaseResult, Cases, Symptom, Witness
+from tests.render.reports import EXAMPLE
 
 OP = "aten.sum.default"
 NO_WITNESS = Witness(**dict.fromkeys(field.name for field in fields(Witness)))
@@ -100,18 +107,97 @@ GATHER, REDUCE = [Collective(kind="all-gather", elements=4)], [Collective(kind="
         ),
     ],
 )
-def test_rule_changes_and_which_of_them_a_setting_makes_block(base, head, changes):
-    shown = SubjectResults(base=OnOneTree({"1": base}), head=OnOneTree({"1": head}))
-    assert [(own.change, own.rule, own.blocking) for own in rule_changes(OP, shown, losses_block=True)] == changes
-    assert not any(own.blocking for own in rule_changes(OP, shown, losses_block=False))
+def test_rule_changes_and_which_of_them_real_ranks_and_a_setting_make_block(base, head, changes):
+    found = list(rule_changes(OP, SubjectResults(base=OnOneTree({"1": base}), head=OnOneTree({"1": head}))))
+    confirmed = ChangeEvidence({(OP, own.change): (own.rule, "script") for own in found if own.change in LOSSES})
+    blocking = [confirmed.added_to(own, losses_block=True) for own in found]
+    assert [(own.change, own.rule, own.blocking) for own in blocking] == changes
+    assert all(own.repro == ("script" if own.blocking else None) for own in blocking)
+    assert not any(confirmed.added_to(own, losses_block=False).blocking for own in found)
+    assert not any(ChangeEvidence().added_to(own, losses_block=True).blocking for own in found)
+
+
+def calls(*outcomes):
+    """Each is a case's arguments, and its results at base and at head."""
+    own = SubjectResults()
+    for name, (given, base, head) in enumerate(outcomes):
+        own.base.results[str(name)], own.head.results[str(name)] = (replace(r, id=str(name)) for r in (base, head))
+        case = {"id": str(name), "program": str(name), "mesh": [[2], "whole"], "placements": ["S(0)"]}
+        program = {"variant": {"call": {"given": {"self": {"shape": [4]}} | given}}}
+        own.cases[str(name)] = Cases(subject=OP, cases=[case], programs={str(name): program})
+    return own
+
+
+KEEPS, GATHERS = result("correct", "S(0)"), result("communicates", collectives=GATHER)
+
+
+@pytest.mark.parametrize(
+    ("gaining", "others", "condition", "in_some_calls"),
+    [
+        ([{"p": 1.0}, {"p": 1, "eps": 0.5}], [{"p": 3.0}, {}], "p == 1", False),
+        ([{}, {}], [{"reduction": 0}, {"reduction": 2}], "reduction at its default", False),
+        ([{"p": 1.0}], [{"p": 3.0}, {}], "", True),
+        ([{"p": 1.0}, {"p": 1.0}], [{"p": 1.0}, {"p": 1.0}, {"p": 3.0}, {}], "", True),
+        ([{"dim": 1}, {"dim": 1}], [{"dim": 0}, {"dim": 0}], "", True),
+        ([{}, {}], [{"self": {"shape": [1]}}], "", False),
+    ],
+)
+def test_a_gained_rule_has_a_condition_only_where_the_calls_attest_it(gaining, others, condition, in_some_calls):
+    own = calls(*((given, GATHERS, KEEPS) for given in gaining), *((given, GATHERS, GATHERS) for given in others))
+    [gained] = rule_changes(OP, own)
+    assert (gained.condition, gained.in_some_calls) == (condition, in_some_calls)
 
 
 def test_a_rule_that_other_calls_keep_is_lost_only_in_some_calls():
-    base = OnOneTree({name: replace(result("correct", "S(0)"), id=name) for name in "12"})
-    for other, in_some_calls in ((result("correct", "S(0)"), True), (result("communicates"), False)):
-        head = OnOneTree({"1": result("communicates"), "2": replace(other, id="2")})
-        [lost] = rule_changes(OP, SubjectResults(base=base, head=head), losses_block=False)
+    for other, in_some_calls in ((KEEPS, True), (GATHERS, False)):
+        [lost] = rule_changes(OP, calls(({}, KEEPS, GATHERS), ({}, KEEPS, other)))
         assert lost.in_some_calls == in_some_calls
+
+
+def test_a_lost_rule_is_not_also_a_change_of_communication_and_empty_collectives_are_none():
+    reducing, scattering = (result("communicates", "S(0)", collectives=own) for own in (REDUCE, GATHER))
+    assert [own.change for own in rule_changes(OP, calls(({}, KEEPS, GATHERS), ({}, reducing, scattering)))] == ["lost"]
+    nothing = [Collective(kind="all-gather", elements=0)]
+    empty, padded = (result("communicates", collectives=own) for own in (nothing, GATHER + nothing))
+    assert not list(rule_changes(OP, calls(({}, KEEPS, empty), ({}, GATHERS, padded))))
+
+
+@pytest.mark.parametrize(
+    ("smallest", "itself", "found"),
+    [
+        ("mismatch", "raises", ("smallest", "existing")),
+        ("mismatch", "mismatch", ("smallest", "existing")),
+        ("mismatch", "right", ("itself", "new")),
+        ("none", "raises", ("itself", "new")),
+    ],
+)
+def test_a_fault_whose_smallest_form_the_base_has_is_new_only_if_the_base_gets_it_right(smallest, itself, found):
+    forms = {"smallest": smallest, "itself": itself}
+    tried = Tried([(form, Said(confirmation("mismatch", at_base), at_base)) for form, at_base in forms.items()])
+    assert gravest_form(tried) == found
+
+
+def test_two_kinds_of_wrong_rule_in_one_function_are_two_causes_and_their_consequences_none():
+    def wrong(rule, ran=None):
+        made = finding(OP, Origin("function"), "incorrect", rule, "new")
+        return replace(made, example=ran and replace(EXAMPLE, decision=Decision(moves=[], ran=ran)))
+
+    shard, partial = wrong("S(0) -> S(0)"), wrong("P(sum) -> P(sum)")
+    moved, on_two_dims = wrong("P(max) -> S(0)", "S(0) -> S(0)"), wrong("[P(avg), S(0)] -> [P(avg), S(0)]")
+    ids = [with_own_cause(own, [shard, partial]).id for own in (shard, moved, on_two_dims, partial)]
+    assert ids[0] == ids[1] == ids[2] != ids[3]
+
+
+def test_a_wrong_rule_is_not_also_missing():
+    own = SubjectResults(head=OnOneTree(missing={"S(0) -> S(0)": "when dim > 0", "P(sum) -> P(sum)": ""}))
+    wrong = finding(OP, Origin("function"), "incorrect", "S(0) -> S(0)", "new")
+    assert without_the_wrong(own, [wrong]).head.missing == {"P(sum) -> P(sum)": ""}
+
+
+def test_a_helper_that_many_ops_share_is_an_edit_to_the_rule_of_none():
+    few, many = ({f"aten.op{at}.default": ["helper"] for at in range(count)} for count in (2, 9))
+    assert edited_rules(Affected(changed=few)) == few.keys()
+    assert edited_rules(Affected(changed=many, own={OP})) == {OP}
 
 
 def test_findings_of_one_cause_share_an_id():

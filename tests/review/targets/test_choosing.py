@@ -51,5 +51,9 @@ def test_a_table_entry_affects_its_op_and_the_decompositions_that_reach_it(targe
     assert targets["aten.aminmax.default"].why == "its decomposition reaches aten.amax.default"
 
 
+def test_an_op_with_a_handler_is_traced_to_that_and_not_to_the_rule_that_it_bypasses(targets):
+    assert targets["aten.convolution.default"].subject.origin.name == "convolution_handler"
+
+
 def test_no_other_op_is_affected(targets):
     assert not {"aten.sin.default", "aten.amin.default", "dtensor.compile"} & targets.keys()

@@ -12,12 +12,14 @@ from shardbot.render.github.xfails import xfail_markdown
 from shardbot.render.wording import changes, coverage, summary, text
 from shardbot.render.wording.advice import advice
 from shardbot.render.wording.context import NO_CONTEXT, CommentContext
-from shardbot.render.wording.example import contrast, picture_of
+from shardbot.render.wording.example import contrast, decision_of, picture_of
 from shardbot.render.wording.headline import besides, icon, kept_rules, long_reason, needs_xfail_edits, sentence
 from shardbot.render.wording.quoting import MARKDOWN, PLAIN
+from shardbot.render.wording.regression_tests import file_of_tests, to_be_tested
 from shardbot.render.wording.rules import correct_rules
 from shardbot.reports.verdict import for_its_own_ops
 from shardbot_validator.protocol.report import Report
+from shardbot_validator.protocol.subjects import is_op
 
 MARKER = "<!-- shardbot -->"
 MAX_CHARACTERS = 60_000  # GitHub refuses more than 65,536.
@@ -34,6 +36,8 @@ class _Room:
 
     examples: int = 1
     unfolds_special_cases: bool = True
+    programs_as_blocks: bool = True
+    """Otherwise a program's lines share one cell of its table."""
     causes: int = 4
     rule_lines: int = 18
     rows: int = 8
@@ -41,6 +45,8 @@ class _Room:
     folded: int = 60
     """Items of a folded list of what is new. Lists of what the change leaves alone get a fifth as many."""
     repro_characters: int = 8000
+    losses: int = 2
+    """Repros of lost rules and new raises."""
     value_characters: int = 160
 
 
@@ -55,6 +61,7 @@ _LAYOUTS = (
     _Room(rows=0, unfolds_xfails=False),
     *(replace(_TIGHT, causes=3, rule_lines=lines) for lines in (18, 15, 12, 10, 8)),
     *(replace(_TIGHT, causes=1, rule_lines=lines) for lines in (10, 8, 6, 3)),
+    *(replace(_TIGHT, causes=1, rule_lines=lines, programs_as_blocks=False) for lines in (8, 3)),
     replace(_TIGHT, causes=1, rule_lines=3, examples=0),
 )
 _CUTS: tuple[dict[str, Any], ...] = (
@@ -123,12 +130,14 @@ def _values(report: Report, *, every_op: bool) -> dict[str, Any]:
         "reason": long_reason(report),
         "sections": summary.sections_of(report),
         "blocks": changes.blocks_of(report),
+        "lacking_backwards": changes.lacking_backwards(report, MARKDOWN),
+        "losses": [change for change in summary.shown_changes(report) if change.repro],
         "failing": failing,
         "lists_rules": summary.lists_rules(report),
-        "rows": [row for row in rows if every_op or row.is_recounted or row.op.op in failing],
+        "rows": [row for row in rows if every_op or (is_op(row.op.op) and (row.is_recounted or row.op.op in failing))],
         "correct_rules": _correct_rules(report) if every_op else [],
         "xfails": xfail_markdown(report, _XFAIL_CHARACTERS).strip(),
-        "xfails_are_news": bool(needs_xfail_edits(report) or details.entries or details.warnings),
+        "xfails_are_news": bool(needs_xfail_edits(report) or details.edits or details.entries or details.warnings),
         "checked": coverage.checked(report, MARKDOWN),
         "uncovered": coverage.uncovered(report, MARKDOWN),
         "unreached": coverage.unreached(report, MARKDOWN),
@@ -184,12 +193,18 @@ def _template() -> jinja2.Template:
         "inline": text.inline,
         "code": text.code,
         "code_cell": text.code_cell,
+        "statement_cell": lambda line: (
+            "&emsp;" * min((len(line) - len(line.lstrip())) // 4, 8) + text.code_cell(line, 200)
+        ),
         "fenced": text.fenced,
         "some": MARKDOWN.some,
         "ops": MARKDOWN.ops,
         "stop": lambda phrase: re.sub(r"(?<![.!?…])$", ".", phrase),
         "picture": picture_of,
         "contrast": contrast,
+        "decision": lambda finding: decision_of(finding, MARKDOWN),
+        "elements": summary.elements_of,
+        "tests": lambda causes: file_of_tests(findings) if (findings := to_be_tested(causes)) else "",
         "within": changes.within,
         "as_diff": _as_diff,
         "left_out": lambda report, most: list(coverage.left_out(report, MARKDOWN, most)),

@@ -21,7 +21,9 @@ def _markdown(report: Report, most: int, with_patch: bool) -> str:
         cells = [columns, [":--"] * len(columns), *(["<br>".join(cell) for cell in row] for row in rows)]
         table = "".join(f"\n| {' | '.join(line)} |" for line in cells) if rows else ""
         blocks += [f"#### {title}{table}", *notes]
-    if report.xfail_patch and with_patch:
+    if report.xfail_details.patch_is_applied:
+        blocks.append("These edits have been made in the working tree.")
+    elif report.xfail_patch and with_patch:
         blocks.append(_patch_to_copy(report.xfail_patch))
     elif report.xfail_patch:
         blocks.append(f"The patch is too long to show here; {code('shardbot diff --fix')} applies it.")

@@ -12,10 +12,10 @@ from shardbot.render.terminal.xfails import xfail_renderables
 from shardbot.render.wording import changes, coverage, summary
 from shardbot.render.wording.advice import advice
 from shardbot.render.wording.context import NO_CONTEXT
-from shardbot.render.wording.example import Picture, contrast, picture_of
+from shardbot.render.wording.example import Picture, contrast, decision_of, picture_of
 from shardbot.render.wording.headline import besides, kept_rules, long_reason, sentence
 from shardbot.render.wording.quoting import PLAIN
-from shardbot.render.wording.rules import arrow, correct_rules
+from shardbot.render.wording.rules import correct_rules
 from shardbot.render.wording.text import one_line, plural, printable
 from shardbot_validator.protocol.report import Report
 
@@ -65,6 +65,8 @@ def _rule_changes(report: Report) -> Iterator[Text]:
             for line in block.lines:
                 sign, remark = changes.SIGNS[line.kind], line.remark + (" (blocks)" if line.blocking else "")
                 yield _line(f"{sign} {line.rule}", _SIGN_STYLES[sign], 4) + (_line(remark, "dim", 3) if remark else "")
+        if lacking := changes.lacking_backwards(report, PLAIN, _MAX_LISTED):
+            yield _line(lacking, "yellow", 2)
         yield Text()
 
 
@@ -77,7 +79,7 @@ def _findings(report: Report, incorrect_only: bool) -> Iterator[Text]:
             style = _STYLES.get(section, "yellow")
             yield _line(f"{summary.TITLES[section]} ({summary.size_of(causes)})", f"bold {style}")
             for cause in causes:
-                yield from _cause(cause, style, with_example=section in ("incorrect", "excused"))
+                yield from _cause(cause, style, with_example=section in ("incorrect", "excused", "unfixed"))
             yield Text()
 
 
@@ -90,12 +92,15 @@ def _cause(cause: summary.Cause, style: str, *, with_example: bool) -> Iterator[
         yield from (_line(rule, indent=4) for rule in cause.rules)
         return
     remarks = "; ".join(filter(None, [kind, finding.detail, summary.caveat(finding)]))
-    yield _line(f"{finding.op}: {arrow(finding.rule)}", style, 2) + (_line(f"({remarks})", indent=1) if remarks else "")
+    joint, placements = summary.stated(finding)
+    yield _line(f"{finding.op}{joint}{placements}", style, 2) + (_line(f"({remarks})", indent=1) if remarks else "")
     if with_example and (picture := picture_of(finding)):
         yield from _example(picture)
-    if (rules := cause.rules) != [arrow(finding.rule)]:
+    if with_example and (decision := decision_of(finding, PLAIN)):
+        yield _line(decision, indent=4)
+    if (rules := cause.placements) != [placements]:
         more = f"; and {len(rules) - _MAX_LISTED} more" if rules[_MAX_LISTED:] else ""
-        yield _line(f"rules with this cause: {'; '.join(rules[:_MAX_LISTED])}{more}", indent=4)
+        yield _line(f"{cause.noun}s with this cause: {'; '.join(rules[:_MAX_LISTED])}{more}", indent=4)
     if cause.ops[1:]:
         yield _line(f"also in {PLAIN.some(cause.ops[1:], _MAX_LISTED)}", indent=4)
     if cause.source:
@@ -109,7 +114,9 @@ def _example(picture: Picture) -> Iterator[Text]:
         if pieces and not (placement in ("R", "plain") and len(set(pieces)) == 1):
             yield _line(f"the ranks hold {' | '.join(pieces)}", "dim", 8)
 
-    yield _line(f"{example.call} on {picture.mesh}", indent=4)
+    *earlier, last = picture.statements
+    for statement in [*earlier, f"{last}  # on {picture.mesh}" if earlier else f"{last} on {picture.mesh}"]:
+        yield _line(statement, indent=4 + min(len(statement) - len(statement.lstrip()), 40))
     for operand in example.inputs:
         dtype = "" if operand.dtype == "float32" else f", {operand.dtype},"
         yield _line(f"{operand.name} = {operand.value}{dtype} as {operand.placement}", indent=6)
@@ -129,6 +136,11 @@ def _repros(report: Report, per_op: int) -> Iterator[Text]:
                 printed[finding.op] += 1
                 yield _line(f"# Repro of {finding.op}: {finding.rule}", "bold")
                 yield Text(printable(finding.repro))
+    for change in report.rule_changes:
+        if change.repro and printed[change.op] != per_op:
+            printed[change.op] += 1
+            yield _line(f"# Repro of {change.op}: {change.rule} ({change.change})", "bold")
+            yield Text(printable(change.repro))
 
 
 def _table(report: Report, incorrect_only: bool) -> Table:

@@ -24,5 +24,11 @@ def xfail_renderables(report: Report) -> list[RenderableType]:
     if report.xfail_patch:
         text = printable(report.xfail_patch.replace("\r\n", "\n")).rstrip("\n")
         patch = Syntax(text, "diff", theme="ansi_dark", word_wrap=True)
-        shown += [Text("`shardbot diff --fix` applies this patch:"), patch]
+        is_applied = report.xfail_details.patch_is_applied
+        how = (
+            "This patch has been applied to the working tree:"
+            if is_applied
+            else "`shardbot diff --fix` applies this patch:"
+        )
+        shown += [Text(how), patch]
     return shown + [Text(line, style="yellow") for line in wording.caveats()]

@@ -1,11 +1,13 @@
 """What a change does to the rules, in few lines: each rule in general, and ops with the same changes together."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from shardbot.render.wording.quoting import Quoting
 from shardbot.render.wording.rules import GeneralRule, generalise
-from shardbot.render.wording.summary import short_name, shown_changes
+from shardbot.render.wording.summary import ON_SOME_RANKS, short_name, shown_changes
 from shardbot.render.wording.text import one_line, plural
 from shardbot_validator.protocol.report import Report
 from shardbot_validator.protocol.report.findings import (
@@ -19,6 +21,7 @@ from shardbot_validator.protocol.rules import Rule
 
 SIGNS: dict[RuleChangeKind, str] = {"raises": "-", "lost": "-", "communication": "!", "gained": "+"}
 """As in a diff. The most urgent kind is first."""
+_LOG_PREFIX = re.compile(r"(\[rank\d+\]:)?\[[A-Z]\d+ [^\]]*\] ")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,17 +61,26 @@ def _collectives(collectives: Sequence[Collective], *, sizes: bool) -> str:
 
 def _gist(change: RuleChange) -> str:
     """The first sentence of its error, without the op's name."""
-    return one_line(change.error.replace(f"{change.op}: ", "").partition(". ")[0].removesuffix("."), 120)
+    error = _LOG_PREFIX.sub("", change.error).replace(f"{change.op}: ", "").replace(f"Operator {change.op}", "the op")
+    return one_line(error.partition(". ")[0].removesuffix("."), 120)
 
 
 def effect(change: RuleChange, *, exactly: bool = True) -> str:
     """What follows the rule in a line. Sizes are those of the smallest case."""
+    if change.change == "raises" and change.error.startswith(ON_SOME_RANKS):
+        error = replace(change, error=change.error.partition(": ")[2])
+        return f"now hangs: some ranks raise {_gist(error)}" if exactly else "now hangs"
     if change.change == "raises":
         return f"now raises {_gist(change)}".rstrip() if exactly else "now raises"
     if change.change == "gained":
         return "raised before" if change.error else ""
     if change.change == "lost":
         return f"now needs {_collectives(change.after, sizes=False)}" if change.after else "now communicates"
+    placed = "; the result is placed otherwise" if change.outputs_differ else ""
+    return _other_collectives(change, exactly=exactly) + placed
+
+
+def _other_collectives(change: RuleChange, *, exactly: bool) -> str:
     was, now = Counter(change.before), Counter(change.after)
     dropped, added = list((was - now).elements()), list((now - was).elements())
     before, after = _collectives(dropped, sizes=exactly), _collectives(added, sizes=exactly)
@@ -91,18 +103,28 @@ def _line(rule: GeneralRule, changes: list[RuleChange]) -> Line:
     first = changes[0]
     alike = len({effect(change, exactly=False) for change in changes}) == 1
     mixed = "now communicates" if first.change == "lost" else ""
-    is_partly_kept = all(change.in_some_calls for change in changes)
+    [argument, *others] = {change.condition for change in changes}
+    is_partial = bool(others) or all(change.in_some_calls for change in changes)
+    which_calls = "in some calls" if is_partial else argument and f"only for {argument}"
     return Line(
         kind=first.change,
         rule=rule.text,
-        condition=", ".join(filter(None, [rule.condition, "in some calls" if is_partly_kept else ""])),
+        condition=", ".join(filter(None, [rule.condition, which_calls])),
         effect=effect(first, exactly=False) if alike else mixed,
         exactly=effect(first) if alike else mixed,
         blocking=any(change.blocking for change in changes),
     )
 
 
+def always_raises(op: OpResult | None) -> bool:
+    """A cell that raises is marked `missing` if a rule would hold there."""
+    return {cell.status for cell in (op.grid if op else ())} - {"missing"} == {"refuses"}
+
+
 def _lines(changes: list[RuleChange], op: OpResult | None) -> list[Line]:
+    if always_raises(op) and changes[1:] and {change.change for change in changes} == {"raises"}:
+        plain = [replace(change, condition="", in_some_calls=False) for change in changes]
+        return [_line(GeneralRule("any placements", "", ()), plain)]
     kinds: dict[Rule, set[RuleChangeKind]] = defaultdict(set)
     for change in changes:
         kinds[Rule.parse(change.rule).left_side].add(change.change)
@@ -180,6 +202,20 @@ def within(blocks: list[Block], most: int) -> list[Block]:
     while height(shortened) > most:
         shortened.pop()
     return shortened
+
+
+def lacking_backwards(report: Report, quote: Quoting, most: int = 3) -> str:
+    """The sentences on ops that gain rules, and that one cannot train through all the same."""
+    ops = defaultdict(list)
+    for change in report.rule_changes:
+        if change.backward_lacks:
+            ops[change.backward_lacks].append(change.op)
+    sentences = [
+        f"The backward of {quote.ops(own)} raises: {quote.ops([lacking])} has no rule."
+        for lacking, own in list(ops.items())[:most]
+    ]
+    more = [f"So does that of {plural(len(ops) - most, 'more op')}."] if len(ops) > most else []
+    return " ".join(sentences + more)
 
 
 def vanished_rules(op: OpResult) -> set[str]:

@@ -16,6 +16,7 @@ _WHY_UNCOVERED: dict[WhyUncovered, str] = {
     "not compared": "only cases that raise run it",
     "not read": "no case reads what it assigns",
 }
+_REFUSES = "DTensor refuses every case"
 
 
 def always_raising(report: Report) -> set[str]:
@@ -102,7 +103,9 @@ def left_out(report: Report, quote: Quoting, most: int) -> Iterator[str]:
 
 def not_checked(report: Report, quote: Quoting) -> str:
     """Every gap but the unreached lines, in one phrase. Empty if there is none."""
-    reasons, details = unchecked_by_reason(report), report.xfail_details
+    reasons, details = defaultdict[str, list[str]](list), report.xfail_details
+    for reason, ops in unchecked_by_reason(report).items():  # The fold has each op's error.
+        reasons[_REFUSES if reason.startswith(_REFUSES) else reason] += ops
     gaps = [f"{quote.ops(ops)} ({quote.prose(reason, 80)})" for reason, ops in list(reasons.items())[:2]]
     if len(reasons) > 2:
         gaps[1] = plural(sum(map(len, list(reasons.values())[1:])), "other op")

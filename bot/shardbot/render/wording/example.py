@@ -6,12 +6,15 @@ import operator
 import re
 from dataclasses import dataclass
 
-from shardbot.render.wording.text import one_line
+from shardbot.render.wording.quoting import Quoting, and_list
+from shardbot.render.wording.rules import arrow
+from shardbot.render.wording.text import one_line, plural
 from shardbot_validator.protocol.report.findings import Counterexample, Finding
 from shardbot_validator.protocol.rules import Rule, tensor_text
 
 _MOST_RANKS = 64
 _GLANCE_CHARACTERS = 60
+_MOST_MOVES = 4
 _REDUCTIONS = {"sum": "added", "avg": "averaged", "max": "reduced by max", "min": "reduced by min"}
 
 
@@ -33,7 +36,9 @@ class Picture:
 
 
 def _wrong_output(finding: Finding) -> tuple[str, ...]:
-    outputs = Rule.parse(finding.rule).outputs
+    rule = Rule.parse(finding.rule)
+    # After a write through a view, the result that is shown is the view's base.
+    outputs = rule.inputs[:1] if finding.detail.startswith("a write through the view") else rule.outputs
     named = re.search(r"output (\d{1,3})\b", finding.detail)
     index = 0 if len(set(outputs)) == 1 else int(named[1]) if named else len(outputs)
     return outputs[index] if index < len(outputs) and outputs[index][0][0] in "RSP" else ()
@@ -48,6 +53,26 @@ def _join(placement: str) -> str:
     return "each taken as the whole"
 
 
+def _statements(example: Counterexample) -> list[str]:
+    return example.lines if example.lines[1:] else example.call.split("; ")
+
+
+def decision_of(finding: Finding, quote: Quoting) -> str:
+    """What DTensor redistributed and what it then ran, as a sentence. Empty if that was not seen."""
+    if not (decision := finding.example and finding.example.decision):
+        return ""
+    ran = quote.code(arrow(decision.ran), 200)
+    if not decision.moves:
+        return f"DTensor redistributed no input, and ran {ran}."
+    moves = [
+        f"{quote.code(move.name, 40)} from {quote.code(move.before, 60)} to {quote.code(move.after, 60)}"
+        for move in decision.moves[:_MOST_MOVES]
+    ]
+    moves += [plural(len(rest), "more input")] if (rest := decision.moves[_MOST_MOVES:]) else []
+    copy = ", so the view is of a copy" if decision.is_a_view_of_a_copy else ""
+    return f"DTensor redistributed {and_list(moves)}, and then ran {ran}{copy}."
+
+
 def picture_of(finding: Finding) -> Picture | None:
     if not (example := finding.example):
         return None
@@ -59,7 +84,7 @@ def picture_of(finding: Finding) -> Picture | None:
     joins = [f"{_join(p)} over mesh dim {dim}" if len(output) > 1 else _join(p) for dim, p in enumerate(output)]
     return Picture(
         example=example,
-        statements=example.call.split("; "),
+        statements=_statements(example),
         ranks=ranks,
         mesh=f"a {' × '.join(map(str, mesh))} mesh" if len(mesh) > 1 else f"{math.prod(mesh)} ranks",
         result_placement=tensor_text(output) if output else "",

@@ -1,6 +1,7 @@
 """The verdict in one line, once waivers and the PR's stack are counted, and the sentence that follows it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 from shardbot.gate.waivers import blockers
@@ -8,8 +9,10 @@ from shardbot.render.wording import changes, coverage
 from shardbot.render.wording.context import CommentContext
 from shardbot.render.wording.quoting import Quoting, and_list
 from shardbot.render.wording.summary import (
+    caveat,
     count_rules,
     is_guard,
+    is_hang,
     is_pr,
     lists_rules,
     section_of,
@@ -18,6 +21,7 @@ from shardbot.render.wording.summary import (
     shown_findings,
 )
 from shardbot.render.wording.text import one_line, plural
+from shardbot.reports.verdict import flips_to_mend
 from shardbot_validator.protocol.report import Report
 from shardbot_validator.protocol.report.findings import Finding, RuleChange, RuleChangeKind
 
@@ -55,7 +59,8 @@ def sentence(report: Report, context: CommentContext, quote: Quoting) -> str:
     gap = f"; {plural(unchecked, 'op')} not checked" if unchecked else ""
     gap += f"; {plural(len(report.unreached_lines), 'changed line')} not reached" if report.unreached_lines else ""
     passed = _passed(report, context, quote)
-    return passed + _xfails_passed(report, "," if passed.startswith("No ") and ", but " not in passed else ";") + gap
+    is_one_clause = passed.startswith("No ") and not re.search(", but |;", passed)
+    return passed + _xfails_passed(report, "," if is_one_clause else ";") + gap
 
 
 def besides(report: Report, quote: Quoting) -> str:
@@ -63,7 +68,7 @@ def besides(report: Report, quote: Quoting) -> str:
     if report.verdict != "fail" or report.run.command != "diff":
         return ""
     others = [change for change in shown_changes(report) if not change.blocking]
-    clauses = _changes(others, ("raises", "lost", "communication", "gained"), quote)
+    clauses = _changes(report, others, ("raises", "lost", "communication", "gained"), quote)
     clauses += _refusals(report, quote)
     if special := [finding for finding in report.findings if section_of(finding) == "excused"]:
         clauses.insert(0, f"{_gives_wrong(special, quote)} in special cases")
@@ -93,7 +98,7 @@ def long_reason(report: Report) -> str:
 
 
 def needs_xfail_edits(report: Report) -> bool:
-    return bool(report.xfail_patch) or any(flip.change == "new" for flip in report.xfails)
+    return bool(report.xfail_patch and not report.xfail_details.patch_is_applied) or bool(flips_to_mend(report))
 
 
 def _pulls(numbers: Sequence[int]) -> str:
@@ -109,19 +114,58 @@ def _they(ops: Sequence[str], verbs: tuple[str, str], quote: Quoting) -> str:
     return f"{quote.ops(ops)} {verbs[len(set(ops)) > 1]}"
 
 
-def _gives_wrong(findings: Sequence[Finding], quote: Quoting) -> str:
+def _what_is_wrong(findings: Sequence[Finding]) -> str:
     symptoms = {found[1] if (found := _SYMPTOM.match(finding.detail)) else "results" for finding in findings}
-    what = f"wrong {symptoms.pop().removesuffix('s') if len(symptoms) == 1 else 'result'}s"
+    return f"wrong {symptoms.pop().removesuffix('s') if len(symptoms) == 1 else 'result'}s"
+
+
+def _gives_wrong(findings: Sequence[Finding], quote: Quoting) -> str:
+    what = _what_is_wrong(findings)
     return _they([finding.op for finding in findings], (f"now gives {what}", f"now give {what}"), quote)
 
 
-def _changes(changed: Sequence[RuleChange], kinds: Sequence[RuleChangeKind], quote: Quoting) -> list[str]:
-    clauses = []
+def _fixes(report: Report, quote: Quoting) -> list[str]:
+    fixed = [finding for finding in report.findings if (finding.kind, finding.change) == ("incorrect", "fixed")]
+    which = ", in special cases" if all(map(caveat, fixed)) else ""
+    return [f"{_what_is_wrong(fixed)} in {quote.ops(finding.op for finding in fixed)}{which}"] if fixed else []
+
+
+def _still_wrong(report: Report, quote: Quoting) -> list[str]:
+    """Faults that take edge values are left to their section."""
+    ops = [finding.op for finding in report.findings if finding.still_wrong and not caveat(finding)]
+    fixed = {finding.op for finding in report.findings if (finding.kind, finding.change) == ("incorrect", "fixed")}
+    which = " in other cases" if fixed.intersection(ops) else ""
+    return [_they(ops, ("is still wrong", "are still wrong"), quote) + which] if ops else []
+
+
+def _no_longer_raising(report: Report, quote: Quoting) -> list[str]:
+    """An error that goes is a fix too. A rule that was merely absent is a gain."""
+    gains = (change for change in shown_changes(report) if change.change == "gained")
+    ops = [change.op for change in gains if change.error and not change.error.startswith("NotImplementedError")]
+    return [_they(ops, ("raises on fewer inputs", "raise on fewer inputs"), quote)] if ops else []
+
+
+def _verb(report: Report, changed: Sequence[RuleChange]) -> str:
+    """For changes of one kind. It says so where other inputs or calls are as they were."""
+    kind, ops = changed[0].change, {change.op for change in changed}
+    verb = _VERBS[kind][len(ops) > 1]
+    verb = re.sub(" rules$", " a rule", verb) if len(changed) == 1 else verb
+    if kind == "raises":
+        rows = [row for row in report.ops if row.op in ops and row.grid]
+        return f"{verb} on some inputs" if rows and not any(map(changes.always_raises, rows)) else verb
+    is_partial = kind == "lost" and all(change.in_some_calls or change.condition for change in changed)
+    return f"{verb} in some calls" if is_partial else verb
+
+
+def _changes(
+    report: Report, changed: Sequence[RuleChange], kinds: Sequence[RuleChangeKind], quote: Quoting
+) -> list[str]:
+    """A clause for each set of ops."""
+    verbs = defaultdict(list)
     for kind in kinds:
-        if ops := [change.op for change in changed if change.change == kind]:
-            clause = _they(ops, _VERBS[kind], quote)
-            clauses.append(re.sub(" rules$", " a rule", clause) if len(ops) == 1 else clause)
-    return clauses
+        if own := [change for change in changed if change.change == kind]:
+            verbs[frozenset(change.op for change in own)].append(_verb(report, own))
+    return [f"{quote.ops(ops)} {and_list(own)}" for ops, own in verbs.items()]
 
 
 def _refusals(report: Report, quote: Quoting) -> list[str]:
@@ -129,17 +173,19 @@ def _refusals(report: Report, quote: Quoting) -> list[str]:
     told = {change.op for change in shown_changes(report) if change.change == "raises"}
     refusals = [f for f in shown_findings(report) if section_of(f) == "refuses"]
     verbs = _VERBS["raises"] if report.run.command == "diff" else ("raises an error", "raise errors")
-    ops = [finding.op for finding in refusals if not is_guard(finding) and finding.op not in told]
+    hanging = [finding.op for finding in refusals if is_hang(finding) and finding.change == "new"]
+    ops = [finding.op for finding in refusals if not is_guard(finding) and finding.op not in {*told, *hanging}]
+    hangs = [_they(hanging, ("can now hang", "can now hang"), quote)] if hanging else []
     guards = (
         [f"{quote.code('torch.compile', 20)} meets a new data-dependent guard"] if any(map(is_guard, refusals)) else []
     )
-    return ([_they(ops, verbs, quote)] if ops else []) + guards
+    return ([_they(ops, verbs, quote)] if ops else []) + hangs + guards
 
 
 def _what_blocks(report: Report, quote: Quoting) -> str:
     faults = [finding for finding in report.findings if finding.blocking]
     clauses = [_gives_wrong(faults, quote)] if faults else []
-    clauses += _changes([change for change in report.rule_changes if change.blocking], list(_VERBS), quote)
+    clauses += _changes(report, [change for change in report.rule_changes if change.blocking], list(_VERBS), quote)
     return "; ".join(clauses) or "xfail entries need updating"
 
 
@@ -165,24 +211,28 @@ def _passed(report: Report, context: CommentContext, quote: Quoting) -> str:
     waived_faults = [finding for finding in incorrect if context.waiver_for(finding)]
     waived_changes = [change for change in report.rule_changes if context.waiver_for(change)]
     others = [change for change in shown_changes(report) if not context.waiver_for(change)]
-    harms = _changes(others, ("raises", "lost"), quote) + _refusals(report, quote)
+    harms = _changes(report, others, ("raises", "lost"), quote) + _refusals(report, quote)
     if waived_faults or waived_changes:
         waived = [_gives_wrong(waived_faults, quote)] if waived_faults else []
-        waived += _changes(waived_changes, list(_VERBS), quote)
+        waived += _changes(report, waived_changes, list(_VERBS), quote)
         return f"Waived: {'; '.join(waived)}" + (f". Not blocking: {'; '.join(harms)}" if harms else "")
+    fixes, left = _fixes(report, quote), _still_wrong(report, quote)
     if incorrect:
-        return "; ".join([f"Not blocking: {_gives_wrong(incorrect, quote)} in special cases", *harms])
+        special = f"Not blocking: {_gives_wrong(incorrect, quote)} in special cases"
+        return "; ".join([special, *harms, *(f"fixes {own}" for own in fixes), *left])
     if _checked_nothing(report):
         return "; ".join(["Nothing was checked", *harms])
     if not report.ops:
         return "No op is affected" if report.run.command == "diff" else "No op ran"
     clean = "No new incorrect results" if report.run.command == "diff" else "No incorrect results"
-    if harms:
+    if fixes:
+        clean = "; ".join([f"Fixes {fixes[0]}", *left, clean.lower()])
+    if harms := harms if fixes else left + harms:
         return f"{clean}, but {'; '.join(harms)}"
     none_lost = (
         report.run.command == "diff" and lists_rules(report) and not any(map(changes.vanished_rules, report.ops))
     )
-    return f"{clean}, no rule lost" if none_lost else clean
+    return "; ".join([f"{clean}, no rule lost" if none_lost else clean, *_no_longer_raising(report, quote)])
 
 
 def _xfails_passed(report: Report, separator: str) -> str:
@@ -190,6 +240,7 @@ def _xfails_passed(report: Report, separator: str) -> str:
         return ""
     if needs_xfail_edits(report):
         return "; xfail entries need updating"
-    details = report.xfail_details
+    if (details := report.xfail_details).patch_is_applied:
+        return "; xfail entries updated"
     unsure = report.xfails_not_checked or details.unsettled or details.ops_not_run or details.warnings
     return "" if unsure else f"{separator} no xfail edits needed"

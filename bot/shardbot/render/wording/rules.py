@@ -35,6 +35,9 @@ class GeneralRule:
 
 
 def arrow(rule: str) -> str:
+    """A title that stands for no placed tensors is said alone."""
+    if ": " in rule:
+        rule = rule.removesuffix(" -> ()").removesuffix(": () -> ?").removesuffix(": ()")
     return rule.replace("->", "→")
 
 
@@ -78,6 +81,17 @@ def _dims_by_inputs(op: OpResult | None) -> dict[str, set[int]]:
     return tried
 
 
+def _bounds(dims: list[int], without: Collection[int]) -> str:
+    """`S(d)` alone claims every dim. Only dims that were tried can narrow that, and scattered ones are chance."""
+    first, last = dims[0], dims[-1]
+    if any(first < dim < last for dim in without):
+        return "for some d"
+    has_lower, has_higher = any(dim < first for dim in without), any(dim > last for dim in without)
+    if has_lower and has_higher:
+        return f"for d from {first} to {last}"
+    return f"for d ≥ {first}" if has_lower else f"for d ≤ {last}" if has_higher else ""
+
+
 def _merge_dims(
     pattern: str, rules: dict[Rule, Rule], positions: frozenset[Position], tried: Mapping[str, set[int]]
 ) -> GeneralRule:
@@ -88,11 +102,9 @@ def _merge_dims(
         return GeneralRule(arrow(str(example)), single.format(*dims) if dims else "", covers)
     if positions == {"at dim"}:
         return GeneralRule(pattern.replace("S(d", "S(dim"), "", covers)
-    # `S(d)` alone claims every dim, so it must not hide one on which the op was tried and the rule was not seen.
     lowest = max(map(int, re.findall(r"S\(d−(\d+)", pattern)), default=0)
-    candidates = tried.get(_over_dims(side_text(example.inputs))[0], range(dims[-1]))
-    every_dim = all(dim in dims or dim < lowest for dim in candidates)
-    return GeneralRule(pattern, several or ("" if every_dim else f"for d = {', '.join(map(str, dims))}"), covers)
+    without = {dim for dim in tried.get(_over_dims(side_text(example.inputs))[0], ()) if dim >= lowest} - set(dims)
+    return GeneralRule(pattern, several or _bounds(dims, without), covers)
 
 
 def _merge_reductions(rules: Iterable[GeneralRule]) -> list[GeneralRule]:

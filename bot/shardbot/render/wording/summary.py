@@ -1,5 +1,6 @@
 """What every view of a report shares: findings grouped by cause, the table's counts, and short phrases."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -9,21 +10,25 @@ from typing import Any, Literal
 from shardbot.render.wording.rules import arrow, in_general
 from shardbot.render.wording.text import plural
 from shardbot_validator.protocol.report import Report, Run
-from shardbot_validator.protocol.report.findings import Finding, OpResult, RuleChange, SourceLine
-from shardbot_validator.protocol.rules import Rule
+from shardbot_validator.protocol.report.findings import Finding, Operand, OpResult, RuleChange, SourceLine
+from shardbot_validator.protocol.rules import Rule, side_text
 
-Section = Literal["incorrect", "excused", "refuses", "unconfirmed", "fixed", "missing", "existing"]
+Section = Literal["incorrect", "excused", "refuses", "unconfirmed", "unfixed", "fixed", "missing", "existing"]
 TITLES: dict[Section, str] = {
     "incorrect": "Incorrect",
     "excused": "Incorrect only in special cases",
     "refuses": "Raises an error",
     "unconfirmed": "Flagged in simulation, not confirmed on real ranks",
+    "unfixed": "Still wrong, as at the base",
     "fixed": "Fixed",
     "missing": "Missing",
     "existing": "Already so at the base",
 }
 """The most urgent first."""
 COLUMNS = ("correct", "incorrect", "missing")
+ON_SOME_RANKS = "raises on some ranks only"
+"""How the error of a hang starts."""
+_ELEMENTS_AT_A_GLANCE = 12
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,22 @@ class Cause:
         return in_general(finding.rule for finding in self.findings)
 
     @property
+    def placements(self) -> list[str]:
+        """Each finding as `stated` puts it."""
+        applied = in_general(finding.rule for finding in self.findings if stated(finding)[0] == ": ")
+        inputs = (Rule.between([text], "?") for joint, text in map(stated, self.findings) if joint != ": ")
+        return applied + [
+            text.replace(" → ?", " (redistributed)" if applied else "") for text in in_general(map(str, inputs))
+        ]
+
+    @property
+    def noun(self) -> str:
+        """For one of its findings."""
+        if Rule.parse(self.first.rule).title:
+            return "variant"
+        return "rule" if stated(self.first)[0] == ": " else "placement"
+
+    @property
     def source(self) -> SourceLine | None:
         return next((finding.source for finding in self.findings if finding.source), None)
 
@@ -53,12 +74,23 @@ def is_guard(finding: Finding) -> bool:
     return finding.op == "dtensor.compile" and finding.kind == "refuses" and finding.change == "new"
 
 
+def is_hang(finding: Finding) -> bool:
+    return finding.kind == "refuses" and finding.detail.startswith(ON_SOME_RANKS)
+
+
+def moved_inputs(finding: Finding) -> bool:
+    """Whether DTensor redistributed first, so that the finding's placements are no rule that anyone wrote."""
+    return bool(finding.example and finding.example.decision and finding.example.decision.moves)
+
+
 def is_pr(run: Run) -> bool:
     """Whether two commits were compared. For two builds the base is a version."""
     return run.command == "diff" and bool(run.base) and not re.match(r"\d+\.\d+", run.base or "")
 
 
 def section_of(finding: Finding) -> Section:
+    if finding.still_wrong:
+        return "unfixed"
     if finding.change == "existing" or finding.change == "fixed":
         return finding.change
     is_excused = finding.kind == "incorrect" and (finding.needs or finding.excuse) and not finding.blocking
@@ -82,11 +114,12 @@ def shown_findings(report: Report) -> list[Finding]:
 def shown_changes(report: Report) -> list[RuleChange]:
     """Without what a finding tells better: a guard, with its line, and a gained rule that other cases show wrong."""
     guarded = {(finding.op, Rule.parse(finding.rule).left_side) for finding in report.findings if is_guard(finding)}
-    wrong = {(finding.op, finding.rule) for finding in report.findings if finding.blocking}
+    wrong = {(f.op, Rule.parse(f.rule).left_side) for f in report.findings if f.blocking and not moved_inputs(f)}
 
     def is_told(change: RuleChange) -> bool:
         if change.change == "gained":
-            return (change.op, change.rule) in wrong
+            rule = Rule.parse(change.rule)
+            return any((change.op, part.left_side) in wrong for part in (rule, *rule.on_each_mesh_dim))
         return change.change == "raises" and (change.op, Rule.parse(change.rule).left_side) in guarded
 
     return [change for change in report.rule_changes if change.blocking or not is_told(change)]
@@ -109,15 +142,33 @@ def sections_of(report: Report) -> dict[Section, list[Cause]]:
     return causes_by_section(shown_findings(report), in_order=report.run.command == "trace")
 
 
+def _elements(finding: Finding) -> int:
+    return sum(map(elements_of, finding.example.inputs)) if finding.example else 0
+
+
+def elements_of(operand: Operand) -> int:
+    return math.prod(operand.shape[:16])
+
+
 def _likeliest_first(finding: Finding) -> tuple[object, ...]:
     kind = ("incorrect", "refuses", "unconfirmed", "missing").index(finding.kind)
     is_special, size = bool(finding.needs or finding.excuse), finding.example.size if finding.example else 0
-    evidence = finding.repro is None, finding.example is None, size
+    # A small example of the rule itself says more than a smaller one that DTensor first moves into that rule.
+    is_direct = _elements(finding) <= _ELEMENTS_AT_A_GLANCE and not moved_inputs(finding)
+    evidence = finding.repro is None, finding.example is None, not is_direct, size
     return not finding.blocking, kind, is_special, finding.rarity, evidence, len(finding.op), finding.op, finding.rule
 
 
 def findings_in(causes: Iterable[Cause]) -> list[Finding]:
     return [finding for cause in causes for finding in cause.findings]
+
+
+def stated(finding: Finding) -> tuple[str, str]:
+    """What joins the op's name to its placements, and those. Only a rule that DTensor applied is put as one."""
+    rule = Rule.parse(finding.rule)
+    if rule.inputs and not rule.title and (moved_inputs(finding) or rule.outputs == (("?",),)):
+        return " on ", side_text(rule.inputs)
+    return ": ", arrow(finding.rule)
 
 
 def count_rules(findings: Iterable[Finding]) -> int:
@@ -143,7 +194,7 @@ def failing_ops(report: Report) -> set[str]:
 
 def lists_rules(report: Report) -> bool:
     """False for a report of a release that counted only correct cases, and did not look for lost rules."""
-    return not any(
+    return report.effort.cases > 0 or not any(
         counts and counts.correct and not counts.correct_rules for op in report.ops for counts in (op, op.base)
     )
 
@@ -238,5 +289,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "short": short_name,
     "short_place": short_place,
     "size": size_of,
+    "stated": stated,
 }
 """For the templates."""

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
 
 from shardbot.render.wording.text import plural
+from shardbot.reports.verdict import flips_to_mend
 from shardbot_validator.protocol.report import Report
-from shardbot_validator.protocol.report.xfails import CheckedEntry, XfailEntry, XfailFlip
+from shardbot_validator.protocol.report.xfails import CheckedEntry, XfailEdit, XfailEntry, XfailFlip
 
 _KINDS = {
     "unexpected_success": "unexpected success",
@@ -39,7 +40,8 @@ class XfailWording:
         if self._new:
             rows = [self._flip_row(op, flips) for op, flips in list(self._new.items())[: self._most]]
             notes = self._left_out(len(self._new), "op") + self._regressions()
-            yield "Xfail entries to update", _FLIP_COLUMNS, rows, notes
+            title = "Xfail entries to update" if flips_to_mend(self._report) else "Xfail entries that were updated"
+            yield title, _FLIP_COLUMNS, rows, notes
         if entries := self._report.xfail_details.entries:
             rows = [self._entry_row(entry) for entry in entries[: self._most]]
             yield "Xfail entries", _ENTRY_COLUMNS, rows, self._left_out(len(entries), "row")
@@ -73,9 +75,20 @@ class XfailWording:
             if alike := [flip for flip in flips if flip.kind == kind]:
                 classes = self._classes(flip.test for flip in alike)
                 outcomes.append(f"{self._strong(label)} in {classes}{self._cause(alike[0])}")
-        entries = [self._entry(entry) for flip in flips for entry in flip.entries]
+        edits = [edit for edit in self._report.xfail_details.edits if edit.op == op]
+        marking = [entry for flip in flips for entry in flip.entries]
+        entries = [self._edit(edit) for edit in edits] or list(map(self._entry, marking))
         reasons = [self._text(flip.why) for flip in flips]
         return [[self._code(op)], outcomes, _distinct(entries) or ["none"], _distinct(reasons)[:2]]
+
+    def _edit(self, edit: XfailEdit) -> str:
+        reasons = [f"it passes in {self._classes(edit.passing)}"] if edit.passing else []
+        if edit.failing:
+            is_new = any(flip.test in edit.failing for flip in self._new[edit.op])
+            cause = "" if is_new else self._cause(edit)
+            reasons.append(f"it {'fails' if is_new else 'still fails'} in {self._classes(edit.failing)}{cause}")
+        where = f"{self._strong(edit.action)} {'to' if edit.action == 'add' else 'from'} {self._code(edit.set)}"
+        return f"{where}, since {', and '.join(reasons)}" if reasons else where
 
     def _entry_row(self, entry: CheckedEntry) -> Row:
         passing = self._classes(flip.test for flip in self._report.xfails if flip.op == entry.op)
@@ -84,7 +97,7 @@ class XfailWording:
         gated = f"{entry.mark} in {self._classes(entry.classes)}" if entry.classes else "none"
         return [[self._code(entry.op)], [self._entry(entry)], [gated], [holds]]
 
-    def _cause(self, flip: XfailFlip) -> str:
+    def _cause(self, flip: XfailFlip | XfailEdit) -> str:
         cause = flip.guard or flip.error
         said = f": {'cannot guard on ' if flip.guard else ''}{self._code(cause)}" if cause else ""
         if flip.frame:

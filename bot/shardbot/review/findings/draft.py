@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from shardbot.options import Options
 from shardbot.reports.verdict import decide
+from shardbot.review.findings.change_evidence import ChangeEvidence
 from shardbot.review.findings.faults import Faults
-from shardbot.review.findings.rows import missing_rules, refusals, row
+from shardbot.review.findings.rows import missing_rules, refusals, row, without_the_wrong
 from shardbot.review.findings.rule_changes import rule_changes
 from shardbot.review.planning.budget import Target
 from shardbot.review.planning.subjects import Subjects
@@ -37,10 +38,15 @@ class Draft:
     findings: list[Finding] = field(default_factory=list)
     rule_changes: list[RuleChange] = field(default_factory=list)
     effort: Effort = field(default_factory=Effort)
+    edited: set[str] = field(default_factory=set)
+    """The ops whose rules the change sets out to edit."""
     _started: float = field(default_factory=time.monotonic)
 
-    def _add(self, target: Target, own: SubjectResults, faults: Iterable[Finding], *, has_rule: bool) -> None:
+    def _add(self, target: Target, own: SubjectResults, faults: list[Finding], *, has_rule: bool) -> None:
         name, origin, is_diff = target.subject.name, target.subject.origin, self.run.command == "diff"
+        own = without_the_wrong(own, faults)
+        if name in self.edited:
+            faults = [replace(f, still_wrong=(f.kind, f.change) == ("incorrect", "existing")) for f in faults]
         findings = [
             *faults,
             *refusals(name, origin, own, is_diff=is_diff, has_rule=has_rule),
@@ -49,23 +55,30 @@ class Draft:
         findings = list({(found.kind, found.rule, found.change): found for found in findings}.values())
         self.ops.append(row(target, own, findings, is_diff=is_diff, has_rule=has_rule))
         self.findings += findings
-        self.rule_changes += rule_changes(name, own, losses_block=self.options.losses_block)
         self.run = replace(self.run, op_seconds=self.run.op_seconds | {name: round(own.seconds, 2)})
         cases, planned = self.effort.cases + len(own.head.results), self.effort.planned_cases + own.planned
         self.effort = replace(self.effort, cases=cases, planned_cases=planned)
 
     def add_subjects(
-        self, targets: list[Target], results: Mapping[str, SubjectResults], faults: Faults, subjects: Subjects
+        self,
+        targets: list[Target],
+        results: Mapping[str, SubjectResults],
+        faults: Faults,
+        subjects: Subjects,
+        evidence: ChangeEvidence | None = None,
     ) -> None:
-        """Those that have results."""
+        """Those that have results. No rule change blocks without `evidence`."""
+        evidence, losses_block = evidence or ChangeEvidence(), self.options.losses_block
+        unanswered = (evidence.unanswered if losses_block else {}) | faults.unanswered
         for target in targets:
             if not (own := results.get(name := target.subject.name)):
                 continue
             if why := subjects.unused.get(name):
                 self.notes.append(f"DTensor never uses the loaded rule of {name}: {why}.")
                 self.undecided_because = self.undecided_because or self.notes[-1].rstrip(".")
-            own = replace(own, why_incomplete=own.why_incomplete or faults.unanswered.get(name))
-            self._add(target, own, (f for f in faults.findings if f.op == name), has_rule=name in subjects.registered)
+            own = replace(own, why_incomplete=own.why_incomplete or unanswered.get(name))
+            self._add(target, own, [f for f in faults.findings if f.op == name], has_rule=name in subjects.registered)
+            self.rule_changes += [evidence.added_to(c, losses_block=losses_block) for c in rule_changes(name, own)]
 
     def add_names_without_cases(self, names: Iterable[str]) -> None:
         self.ops += [

@@ -2,9 +2,10 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from shardbot.review.findings.causes import kind_of, with_own_cause
 from shardbot.review.findings.novelty import (
     Confirmation,
     blocks,
@@ -14,20 +15,21 @@ from shardbot.review.findings.novelty import (
 )
 from shardbot.review.findings.rows import fault, finding
 from shardbot.review.planning.subjects import Origin
-from shardbot.review.running.real_ranks import Suspect, Tried, ask_real_ranks, shrink_and_try
+from shardbot.review.running.real_ranks import Suspect, Tried, ask_in_turn, shrink_and_try
 from shardbot.review.running.results import SubjectResults
 from shardbot.runner.host import Host
 from shardbot.runner.validator import Validator
 from shardbot_validator.protocol.report.findings import Finding, Novelty
 from shardbot_validator.protocol.results import Answer, CaseResult, Witness
 from shardbot_validator.protocol.rules import Rule
+from shardbot_validator.protocol.subjects import is_op
 
 _SHRUNK_PER_SUBJECT = 3
-_SHRUNK_PER_ROUND = 16
+SHRUNK_PER_ROUND = 16
 """The best examples come first, and they are the ones that people read."""
 _CASES_TRIED_PER_RULE = 3
 _CASES_TRIED_IF_IT_COULD_BLOCK = 6
-_DID_NOT_RECUR = "it did not recur in the simulation"
+DID_NOT_RECUR = "it did not recur in the simulation"
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Faults:
     """For a subject, why one of its faults could be neither confirmed nor dismissed."""
 
 
-def _by_rule(results: Iterable[CaseResult]) -> dict[Rule, list[CaseResult]]:
+def by_rule(results: Iterable[CaseResult]) -> dict[Rule, list[CaseResult]]:
     """The incorrect cases of each rule. The best example comes first, and so does the rule that has it."""
     rules = defaultdict(list)
     wrong = (result for result in results if result.status == "incorrect")
@@ -46,11 +48,14 @@ def _by_rule(results: Iterable[CaseResult]) -> dict[Rule, list[CaseResult]]:
     return dict(rules)
 
 
-def _worth_shrinking(suspects: Iterable[Suspect]) -> list[Suspect]:
-    seen, firsts = Counter[str](), []
+def worth_shrinking(suspects: Iterable[Suspect]) -> list[Suspect]:
+    """A subject's first few, and the first of each that may have a cause of its own."""
+    seen, firsts = Counter[object](), []
     for suspect in suspects:
-        seen[suspect.subject] += 1
-        if seen[suspect.subject] <= _SHRUNK_PER_SUBJECT:
+        own = suspect.result
+        cause = suspect.subject, own.problem, own.needs, own.excuse, own.shows_a_rule, kind_of(own.rule)
+        seen.update([suspect.subject, cause])
+        if seen[suspect.subject] <= _SHRUNK_PER_SUBJECT or seen[cause] == 1:
             firsts.append(suspect)
     return firsts
 
@@ -61,11 +66,31 @@ def _base_ran(suspect: Suspect, own: SubjectResults) -> bool:
     return at_base.status != "no result" if at_base else not own.why_incomplete
 
 
-def _gravest(tried: Tried[Confirmation]) -> tuple[Witness | None, Confirmation]:
+def is_the_rules_doing(suspect: Suspect) -> bool:
+    """A stale cache entry, or a view of a copy, is one bug whatever the placements."""
+    return is_op(suspect.subject) and suspect.result.shows_a_rule
+
+
+@dataclass(frozen=True)
+class Said:
+    """What real ranks make of one form of a fault."""
+
+    found: Confirmation
+    at_base: Answer | None = field(default=None, compare=False)
+
+
+def gravest_form(tried: Tried[Said]) -> tuple[Witness | None, Confirmation]:
+    """A fault whose smallest form is the base's too is new only if the base gets the case itself right."""
     if not tried.answers:
         return None, "unanswered" if tried.failure else "unconfirmed"
     first, last = tried.answers[0], tried.answers[-1]
-    return first if first[1] == "existing" and last[1] != "new" else last
+    witness, said = first if first[1].found == "existing" and last[1].at_base != "right" else last
+    return witness, said.found
+
+
+def _is_new_only_by_raising(tried: Tried[Said]) -> bool:
+    witness, found = gravest_form(tried)
+    return witness is not None and blocks(witness, found) and tried.answers[-1][1].at_base == "raises"
 
 
 @dataclass(kw_only=True)
@@ -100,7 +125,7 @@ class NewFaults:
     def _suspects(self, name: str, own: SubjectResults, *, on_one_dim: bool) -> Iterator[Suspect]:
         at_base = own.base.results
         differing = (r for r in own.head.results.values() if not is_the_bases_fault(r, at_base.get(r.id)))
-        for rule, results in _by_rule(differing).items():
+        for rule, results in by_rule(differing).items():
             tried = self._tried.setdefault((name, rule), set())
             if (rule.mesh_dims == 1) != on_one_dim or not (left := [r for r in results if r.id not in tried]):
                 continue
@@ -111,45 +136,55 @@ class NewFaults:
                 tried.add(best.id)
                 yield Suspect(best, own.wrong[best.id])
 
-    def _try_on_both(self, witnesses: list[Witness], *, base_ran_the_case: bool) -> list[Confirmation]:
-        at_head = ask_real_ranks(self.head, witnesses, self.host)
-        shown = [witness for witness, answer in zip(witnesses, at_head, strict=True) if answer == "mismatch"]
-        at_base = iter(ask_real_ranks(self.base, shown, self.host))
+    def _try_on_both(self, witnesses: list[Witness], *, base_ran_the_case: bool) -> list[Said]:
         return [
-            confirmation(answer, next(at_base) if answer == "mismatch" else None, base_ran_the_case=base_ran_the_case)
-            for answer in at_head
+            Said(confirmation(at_head, at_base, base_ran_the_case=base_ran_the_case), at_base)
+            for at_head, at_base in ask_in_turn(self.head, self.base, witnesses, self.host)
         ]
 
-    def _keep(self, suspect: Suspect, tried: Tried[Confirmation], own: SubjectResults) -> None:
+    def _keep(self, suspect: Suspect, tried: Tried[Said], own: SubjectResults) -> None:
         name, rule, origin = suspect.subject, suspect.result.rule, self.origin_of(suspect.subject, suspect.result)
-        witness, found = _gravest(tried)
+        witness, found = gravest_form(tried)
         if found == "unanswered":
             self._unanswered[name] = ": ".join(filter(None, [f"real ranks gave no answer about {rule}", tried.failure]))
         at_base = own.base.results.get(suspect.result.id)
         if found == "existing" and at_base and at_base.status == "incorrect":
             return  # The base's own results list it, under the base's rule.
         if witness is None:
-            made = finding(name, origin, "unconfirmed", rule, "new", tried.failure or _DID_NOT_RECUR)
+            made = finding(name, origin, "unconfirmed", rule, "new", tried.failure or DID_NOT_RECUR)
         else:
             if found == "new" and only_exposes_a_stale_key(witness, suspect.result.id, own.base.results):
                 witness = replace(witness, excuse="the op's cache key is already incomplete at the base")
             change: Novelty = "existing" if found == "existing" else "new"
             made = fault(name, origin, witness, change, confirmed=found in ("new", "existing"))
             made = replace(made, blocking=blocks(witness, found))
+            if is_the_rules_doing(suspect) and not origin.is_one_edit:
+                made = with_own_cause(made, self._gravest.values())
         known = self._gravest.get((name, rule), made)
         self._gravest[name, rule] = max(
             known, made, key=lambda f: (f.blocking, f.kind == "incorrect", f.change == "new")
         )
 
-    def _look_into(self, suspects: list[Suspect], results: Mapping[str, SubjectResults]) -> None:
-        best = _worth_shrinking(suspects)[:_SHRUNK_PER_ROUND]
-        goal: Confirmation = "new"
+    def _try(
+        self, suspects: list[Suspect], results: Mapping[str, SubjectResults], shrinking: Collection[Suspect]
+    ) -> dict[Suspect, Tried[Said]]:
+        tried: dict[Suspect, Tried[Said]] = {}
         for base_ran in (True, False):
-            some = [own for own in suspects if _base_ran(own, results[own.subject]) == base_ran]
-            ask = functools.partial(self._try_on_both, base_ran_the_case=base_ran)
-            tried = shrink_and_try(self.head, some, self.host, shrinking=best, ask=ask, until=goal) if some else {}
-            for suspect, own in tried.items():
-                self._keep(suspect, own, results[suspect.subject])
+            if some := [own for own in suspects if _base_ran(own, results[own.subject]) == base_ran]:
+                ask = functools.partial(self._try_on_both, base_ran_the_case=base_ran)
+                tried |= shrink_and_try(self.head, some, self.host, shrinking=shrinking, ask=ask, until=Said("new"))
+        return tried
+
+    def _look_into(self, suspects: list[Suspect], results: Mapping[str, SubjectResults]) -> None:
+        best = worth_shrinking(suspects)[:SHRUNK_PER_ROUND]
+        tried = self._try(suspects, results, best)
+        faulty = {own.subject for own in tried if gravest_form(tried[own])[1] == "existing"}
+        faulty |= {name for (name, _), found in self._gravest.items() if found.change == "existing"}
+        faulty |= {name for name, own in results.items() if own.wrong and by_rule(own.base.results.values())}
+        # Where the base has faults, only a smaller form can tell whether one that it merely refused is among them.
+        doubtful = [s for s in tried if s not in best and s.subject in faulty and _is_new_only_by_raising(tried[s])]
+        for suspect, own in (tried | self._try(doubtful, results, doubtful)).items():
+            self._keep(suspect, own, results[suspect.subject])
 
     def investigate(self, results: Mapping[str, SubjectResults], *, fail_fast: bool) -> None:
         for on_one_dim in (True, False):
@@ -161,55 +196,3 @@ class NewFaults:
                 self._look_into(suspects[:first], results)
                 if suspects[first:] and not self.blocking:
                     self._look_into(suspects[first:], results)
-
-
-def _known_suspects(own: SubjectResults, *, of_base: bool) -> Iterator[tuple[Suspect, Novelty | None]]:
-    if not of_base:
-        groups: dict[Novelty | None, list[CaseResult]] = {None: list(own.head.results.values())}
-    else:
-        # A case that now raises is neither fixed nor still wrong.
-        now = {result.id: own.head.results.get(result.id, result) for result in own.base.results.values()}
-        groups = {
-            "existing": [result for result in own.base.results.values() if now[result.id].status == "incorrect"],
-            "fixed": [result for result in own.base.results.values() if now[result.id].is_right],
-        }
-    for change, results in groups.items():
-        rules = _by_rule(results)
-        grave = {rule for rule, cases in rules.items() if not cases[0].is_special}
-        for rule, (best, *_) in rules.items():
-            if not rule.is_implied_by(grave if rule in grave else rules):
-                yield Suspect(best, own.wrong[best.id]), change
-
-
-def known_faults(
-    validator: Validator,
-    results: Mapping[str, SubjectResults],
-    origin_of: Callable[[str], Origin],
-    host: Host,
-    *,
-    of_base: bool,
-) -> Faults:
-    """One tree's own faults: the head's in `validate`, and in a diff the base's, each existing or fixed."""
-
-    def ask(witnesses: list[Witness]) -> list[Answer]:
-        return ask_real_ranks(validator, witnesses, host)
-
-    changes = dict(pair for own in results.values() for pair in _known_suspects(own, of_base=of_base))
-    best = _worth_shrinking(suspect for suspect, change in changes.items() if change != "existing")
-    best = best[:_SHRUNK_PER_ROUND] if of_base else best
-    faults = Faults()
-    for suspect, tried in shrink_and_try(
-        validator, list(changes), host, shrinking=best, ask=ask, until="mismatch"
-    ).items():
-        name, rule, change, origin = suspect.subject, suspect.result.rule, changes[suspect], origin_of(suspect.subject)
-        witness, answer = tried.answers[-1] if tried.answers else (None, None)
-        failure = f"real ranks gave no answer about {rule}" if answer == "none" else tried.failure
-        if failure and not of_base:
-            faults.unanswered.setdefault(name, failure)
-        if witness and answer == "mismatch":
-            faults.findings.append(fault(name, origin, witness, change, confirmed=True))
-        elif witness and change != "fixed":
-            faults.findings.append(fault(name, origin, tried.answers[0][0], change, confirmed=False))
-        elif change != "fixed":
-            faults.findings.append(finding(name, origin, "unconfirmed", rule, change, failure or _DID_NOT_RECUR))
-    return faults

@@ -39,6 +39,7 @@ def fault(subject: str, origin: Origin, witness: Witness, change: Novelty | None
         rarity=witness.rarity,
         example=witness.example,
         repro=witness.repro,
+        test=witness.test,
     )
 
 
@@ -121,6 +122,23 @@ def _rules(findings: Iterable[Finding], *changes: Novelty | None) -> set[Rule]:
     return {Rule.parse(found.rule) for found in findings if found.kind == "incorrect" and found.change in changes}
 
 
+def _as_the_cases_say(side: OnOneTree, wrong: set[Rule]) -> set[Rule]:
+    """A finding names where a view lies, and its case where the base lies that the write missed."""
+    inputs = {rule.left_side for rule in wrong}
+    writes = (own.rule for own in side.results.values() if own.status == "incorrect" and not own.shows_a_rule)
+    return wrong | {rule for rule in writes if rule.left_side in inputs}
+
+
+def without_the_wrong(own: SubjectResults, faults: Iterable[Finding]) -> SubjectResults:
+    """A rule that is shown to be wrong is not recommended too, under whatever condition."""
+    wrong = {found.rule for found in faults if found.kind == "incorrect" and found.change != "fixed"}
+    head, base = (
+        replace(side, missing={rule: when for rule, when in side.missing.items() if rule not in wrong})
+        for side in (own.head, own.base)
+    )
+    return replace(own, head=head, base=base)
+
+
 def row(target: Target, own: SubjectResults, findings: list[Finding], *, is_diff: bool, has_rule: bool) -> OpResult:
     at_head, at_base = _rules(findings, None, "new", "existing"), _rules(findings, "existing", "fixed")
     # Where it worked at base, or has a rule that always raises, refusing is a result.
@@ -139,6 +157,6 @@ def row(target: Target, own: SubjectResults, findings: list[Finding], *, is_diff
         why=target.why,
         required_by=target.required_by,
         source=target.subject.origin.source,
-        grid=grid(own, at_head, at_base),
+        grid=grid(own, _as_the_cases_say(own.head, at_head), _as_the_cases_say(own.base, at_base)),
         input_names=own.input_names,
     )

@@ -34,6 +34,8 @@ class Origin:
 
     name: str
     source: SourceLine | None = None
+    is_one_edit: bool = False
+    """Otherwise it is a whole function, which may hold several bugs."""
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,8 @@ class Checker:
                 own.why_incomplete = own.why_incomplete or f"{where}{result.problem}"
             elif result.status == "incorrect":
                 own.wrong[result.id] = cases.only([by_id[result.id]])
+            if not at_head:
+                own.cases[result.id] = cases.only([by_id[result.id]])
             if at_head and result.watched and cases.device == "cpu":
                 own.nearest.append((len(result.watched), cases.only([by_id[result.id]])))
         own.nearest = sorted(own.nearest, key=lambda entry: -entry[0])[:_NEAREST_KEPT]

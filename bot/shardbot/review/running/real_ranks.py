@@ -10,7 +10,7 @@ from shardbot.runner.pool import each_done
 from shardbot.runner.server import TaskFailed
 from shardbot.runner.validator import Validator
 from shardbot_validator.protocol.confirming import try_each_form
-from shardbot_validator.protocol.results import Answer, CaseResult, Cases, Witness
+from shardbot_validator.protocol.results import RAISES, Answer, CaseResult, Cases, Symptom, Witness
 from shardbot_validator.protocol.subjects import OPERATIONS, is_op
 from shardbot_validator.protocol.tasks import Confirm, WriteUp
 
@@ -22,7 +22,7 @@ _PER_TASK = 48
 
 @dataclass(frozen=True, eq=False)
 class Suspect:
-    """A case that the simulation finds incorrect."""
+    """A case that the simulation finds incorrect, or to have lost its rule."""
 
     result: CaseResult
     case: Cases
@@ -45,7 +45,7 @@ def _kind(cases: Cases) -> tuple[str, str]:
     return cases.device, "" if is_op(cases.subject) else cases.subject
 
 
-def _in_tasks(items: Sequence[T], kind: Callable[[T], tuple[str, str]], size: int) -> list[tuple[T, ...]]:
+def _in_tasks(items: Sequence[T], kind: Callable[[T], tuple[str, ...]], size: int) -> list[tuple[T, ...]]:
     groups = (list(group) for _, group in itertools.groupby(sorted(items, key=kind), key=kind))
     return [tuple(group[start : start + size]) for group in groups for start in range(0, len(group), size)]
 
@@ -73,12 +73,13 @@ def shrink_and_try(
     def write_up(some: tuple[Suspect, ...]) -> None:
         batch = [(own.case, _shrinking_tries(own) if own in shrinking else 0) for own in some]
         try:
-            written = validator.run(WriteUp(batch, validator.speed_ups), some[0].case.device)
+            written = validator.run(WriteUp(batch, validator.speed_ups, some[0].result.status), some[0].case.device)
             forms.update(zip(some, written, strict=True))
         except (TaskFailed, ValueError) as failure:
             failures.update(dict.fromkeys(some, f"it could not be written up: {failure}"))
 
-    list(each_done(write_up, _in_tasks(suspects, lambda own: _kind(own.case), _PER_TASK // 2), "Shrinking", host))
+    tasks = _in_tasks(suspects, lambda own: (*_kind(own.case), own.result.status), _PER_TASK // 2)
+    list(each_done(write_up, tasks, "Shrinking", host))
     answers = try_each_form(list(forms.values()), ask, until=until)
     return {suspect: Tried(own, failures.get(suspect)) for suspect, own in zip(forms, answers, strict=True)}
 
@@ -99,3 +100,17 @@ def ask_real_ranks(validator: Validator, witnesses: Sequence[Witness], host: Hos
     for positions, given in each_done(ask, tasks, "Confirming on real ranks", host):
         answers |= dict(zip(positions, given, strict=True))
     return [answers[position] for position in range(len(witnesses))]
+
+
+def ask_in_turn(
+    first: Validator, second: Validator, witnesses: Sequence[Witness], host: Host
+) -> list[tuple[Answer, Answer | None]]:
+    """The second tree is asked only about what shows its symptom on the first."""
+    answers = ask_real_ranks(first, witnesses, host)
+    shown = [at for at, own in enumerate(witnesses) if answers[at] == answer_that_shows(own.symptom)]
+    others = dict(zip(shown, ask_real_ranks(second, [witnesses[at] for at in shown], host), strict=True))
+    return [(answer, others.get(at)) for at, answer in enumerate(answers)]
+
+
+def answer_that_shows(symptom: Symptom) -> Answer:
+    return "raises" if symptom.problem == RAISES else "mismatch"

@@ -18,6 +18,8 @@ class SubjectResults:
     base: OnOneTree = field(default_factory=OnOneTree)
     wrong: dict[str, Cases] = field(default_factory=dict)
     """By id, the cases that are incorrect on either tree."""
+    cases: dict[str, Cases] = field(default_factory=dict)
+    """By id, the cases that both trees ran. A rule change takes its repro and its condition from them."""
     nearest: list[tuple[int, Cases]] = field(default_factory=list)
     """The cases that executed most of the edited functions."""
     input_names: list[str] = field(default_factory=list)

@@ -14,6 +14,7 @@ from shardbot.review.running.trees import Trees
 from shardbot.review.targets import ranking
 from shardbot.review.targets.index import Index
 from shardbot_validator.protocol.names import packet
+from shardbot_validator.protocol.report.findings import OWN_RULE_CHANGES
 from shardbot_validator.protocol.results import CaseResult
 from shardbot_validator.protocol.subjects import is_op
 
@@ -86,8 +87,21 @@ class Chooser:
         own = self._subjects[culprit].origin
         origin = replace(own, name=repr(self.affected.changed.get(culprit) or own.name))
         entry = self.edits.ops_named.get(packet(culprit)) if self.edits and is_op(culprit) else None
-        if entry and culprit in self.affected.by_tables:
-            return replace(origin, source=entry)
+        has_a_handler = culprit in self._head.rules and self._head.rules[culprit].kind == "handler"
+        if entry and culprit in self.affected.by_tables and not has_a_handler:
+            return replace(origin, source=entry, is_one_edit=not self._has_a_new_rule(culprit))
         if executed := coverage.executed_by(result):
-            return Origin(origin.name if culprit in self.affected.ops else executed[0].function, executed[0].at)
-        return replace(origin, source=next(iter(coverage.on_import)).at) if len(coverage.on_import) == 1 else origin
+            edit = executed[0]
+            if culprit not in self.affected.ops:
+                return Origin(edit.function, edit.at, is_one_edit=True)
+            if executed[1:] or self._has_a_new_rule(culprit):
+                return Origin(origin.name, edit.at)
+            # The function's other edits lie in branches that this case did not take.
+            has_siblings = sum(other.function == edit.function for other in coverage.by_cases) > 1
+            return Origin(origin.name + (repr(edit.keys) if has_siblings else ""), edit.at, is_one_edit=True)
+        if len(coverage.on_import) == 1 and not has_a_handler:
+            return replace(origin, source=next(iter(coverage.on_import)).at, is_one_edit=True)
+        return origin
+
+    def _has_a_new_rule(self, op: str) -> bool:
+        return self.affected.ops.get(op) == OWN_RULE_CHANGES["added"]
