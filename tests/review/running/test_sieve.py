@@ -17,10 +17,15 @@ def pick(at_head, at_base=None, own=None, **fields):
     return Sieve().pick(target, Decided(at_head), Decided(at_base or at_head), own or SubjectResults())
 
 
-def test_only_a_decision_that_differs_runs_and_it_runs_on_both_trees():
+def test_nothing_runs_where_the_trees_decide_alike():
+    assert pick({"a": decision("rows")}, own=(own := SubjectResults()), runs_values=False) == Picked()
+    assert (own.settled, own.decided_alike, own.decides_differently) == (1, True, False)
+
+
+def test_the_base_runs_only_what_it_decides_differently():
     own, at_base = SubjectResults(), {"a": decision("rows"), "b": decision("columns")}
-    assert pick(at_base | {"b": decision("replicas")}, at_base, own, runs_values=False) == Picked(on_both={"b"})
-    assert (own.settled, own.decided_alike, own.decides_differently) == (1, True, True)
+    assert pick(at_base | {"b": decision("replicas")}, at_base, own, runs_values=False) == Picked({"b"}, {"a"})
+    assert own.decides_differently
 
 
 @pytest.mark.parametrize("known", ["head", "base", "neither"])

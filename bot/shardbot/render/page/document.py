@@ -16,7 +16,7 @@ from shardbot.render.page.grid import Linked, drawer
 from shardbot.render.wording import changes, coverage, summary, text
 from shardbot.render.wording.advice import advice
 from shardbot.render.wording.context import NO_CONTEXT, CommentContext
-from shardbot.render.wording.example import picture_of
+from shardbot.render.wording.example import decision_of, picture_of
 from shardbot.render.wording.headline import besides, icon, kept_rules, long_reason, sentence
 from shardbot.render.wording.quoting import PLAIN
 from shardbot_validator.protocol.report import Report
@@ -61,6 +61,8 @@ def render_page(report: Report, context: CommentContext = NO_CONTEXT) -> str:
         left_out=coverage.left_out(report, PLAIN, _MOST_NAMED),
         sections={section: causes for section, causes in sections.items() if causes},
         blocks=changes.blocks_of(report),
+        lacking_backwards=changes.lacking_backwards(report, PLAIN),
+        losses=[change for change in summary.shown_changes(report) if change.repro],
         change_counts=Counter(change.change for change in summary.shown_changes(report)),
         rows=rows,
         lists_rules=summary.lists_rules(report),
@@ -112,7 +114,7 @@ def _in_place_of_counts(row: summary.Row, raising: Collection[str]) -> str:
     """Empty for a row whose counts mean something."""
     if not row.counts:
         return "always raises" if row.op.op in raising else "not checked"
-    return "" if row.op.cases else "no case was run"
+    return "" if row.op.cases else "both trees decide alike" if row.op.decisions else "no case was run"
 
 
 def _blamed_lines(sections: dict[summary.Section, dict[str, summary.Cause]]) -> dict[SourceLine, str]:
@@ -141,7 +143,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(summary.FILTERS, picture=picture_of)
+    environment.filters.update(summary.FILTERS, picture=picture_of, decision=lambda own: decision_of(own, PLAIN))
     environment.filters.update(against=values.against, stacked=values.stacked, result_pieces=values.result_pieces)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = {"style": _inline_asset("page.css"), "script": _inline_asset("page.js", "grid.js", "address.js")}

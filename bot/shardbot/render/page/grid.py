@@ -181,6 +181,7 @@ def _facts(op: OpResult) -> list[str]:
         op.why and f"Why it was chosen: {op.why}",
         op.source and f"Rule at {summary.place(op.source)}",
         op.cases and text.plural(op.cases, "case"),
+        op.decisions and f"{text.plural(op.decisions, 'case')} settled by DTensor's decisions",
     ]
     return [fact for fact in facts if fact]
 

@@ -27,7 +27,7 @@ def advice(report: Report, context: CommentContext, quote: Quoting, *, in_a_comm
             return f"Look for a hang or a crash in that op. If the machine was at fault, retry: {again}."
         case "not checked" | "not covered" if any(op.not_checked == NEEDS_CUDA and op.required_by for op in report.ops):
             return f"Run {quote.code('shardbot diff', 20)} on a machine with a GPU."
-        case "not covered" if report.effort.subjects_left or report.effort.cases < report.effort.planned_cases:
+        case "not covered" if report.effort.is_a_sample:
             return (
                 f"{_OWN_TEST} {quote.code('shardbot diff --exhaustive', 40)} runs the cases that the budget left out."
             )

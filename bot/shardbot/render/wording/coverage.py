@@ -16,6 +16,7 @@ _WHY_UNCOVERED: dict[WhyUncovered, str] = {
     "not compared": "only cases that raise run it",
     "not read": "no case reads what it assigns",
 }
+_REFUSES = "DTensor refuses every case"
 
 
 def always_raising(report: Report) -> set[str]:
@@ -61,9 +62,11 @@ def checked(report: Report, quote: Quoting) -> str:
         subjects = [name.removeprefix("dtensor.") for name in subjects]
         what = and_list([*(quote.code(name, 40) for name in subjects[:8]), *([plural(len(ops), "op")] if ops else [])])
     effort = report.effort
-    if cases := effort.cases or sum(op.cases for op in report.ops):
+    run = effort.cases or sum(op.cases for op in report.ops)
+    if cases := run + effort.decisions:
         sample = f"a sample of {cases:,} of the " if cases < effort.planned_cases else ""
         what = f"{sample}{plural(max(cases, effort.planned_cases), 'case')} from {what}"
+        what += f" ({run:,} run, and {effort.decisions:,} settled by DTensor's decisions)" if effort.decisions else ""
     if (total := effort.changed_lines) <= 0:
         return what
     reached = max(total - len(report.unreached_lines), 0)
@@ -102,7 +105,9 @@ def left_out(report: Report, quote: Quoting, most: int) -> Iterator[str]:
 
 def not_checked(report: Report, quote: Quoting) -> str:
     """Every gap but the unreached lines, in one phrase. Empty if there is none."""
-    reasons, details = unchecked_by_reason(report), report.xfail_details
+    reasons, details = defaultdict[str, list[str]](list), report.xfail_details
+    for reason, ops in unchecked_by_reason(report).items():  # The fold has each op's error.
+        reasons[_REFUSES if reason.startswith(_REFUSES) else reason] += ops
     gaps = [f"{quote.ops(ops)} ({quote.prose(reason, 80)})" for reason, ops in list(reasons.items())[:2]]
     if len(reasons) > 2:
         gaps[1] = plural(sum(map(len, list(reasons.values())[1:])), "other op")

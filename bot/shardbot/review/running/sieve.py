@@ -44,6 +44,10 @@ class Sieve:
     def pick(self, target: Target, at_head: Decided, at_base: Decided, own: SubjectResults) -> Picked:
         """Also notes in `own` what the decisions show."""
         picked, subject = Picked(), target.subject.name
+        pairs = ((head.digest, at_base.by_case.get(name, head).digest) for name, head in at_head.by_case.items())
+        own.decides_differently |= any(after != before for after, before in pairs if after and before)
+        # What a change does to an op is told from the calls that it leaves alone, too.
+        runs_values = target.runs_values or own.decides_differently
         for name, head in sorted(at_head.by_case.items(), key=lambda item: (bool(item[1].move), item[0])):
             base = at_base.by_case.get(name, Decision())
             own.asked_lines.update(head.watched)
@@ -51,10 +55,9 @@ class Sieve:
                 picked.on_both.add(name)
                 continue
             differs = head.digest != base.digest
-            own.decides_differently |= differs
             if not differs and self._samples_its_path(head, base):
                 picked.on_both.add(name)
-            elif not (differs or target.runs_values or (target.required_by and not self._kernels[subject])):
+            elif not (runs_values or (target.required_by and not self._kernels[subject])):
                 own.decided_alike |= bool(head.kernels)
             elif first := self._repeats(subject, name, head, base):
                 own.stands_for[name] = first

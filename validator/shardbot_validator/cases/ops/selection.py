@@ -156,6 +156,12 @@ class Selector:
         """A kernel may check its operands only on its path for strided inputs."""
         return not (self.op.is_view or self._takes_a_slice(program)) and self._takes_a_slice(base)
 
+    def _has_more_dims_than_a_user_can_give(self, call: Call) -> bool:
+        """A private op whose samples all agree on that leaves the check to its public function."""
+        seen = [own.tensors[0].ndim for own in self._recorded if own.op == self.op]
+        is_fixed = self.op.__name__.startswith("_") and len(seen) > 1 and len(set(seen)) == 1
+        return is_fixed and call.tensors[0].ndim > seen[0]
+
     def _varied(self, base: Chosen, picks: Picks) -> Chosen | None:
         call, choices = base.program.call, tuple(f"{factor.name}: {option}" for factor, option in picks)
         if not may_try(short_hash(call.key, choices)):
@@ -164,6 +170,8 @@ class Selector:
             for factor, option in picks:
                 call = factor.options[option](call, self.rng(choices))
         except Exception:  # The change does not apply to this call.
+            return None
+        if self._has_more_dims_than_a_user_can_give(call):
             return None
         program = self._new(call, base.program.variant.rarity + sum(factor.rarity for factor, _ in picks))
         may_misfit = any(factor.may_misfit for factor, _ in picks)

@@ -55,6 +55,10 @@ class Effort:
     subjects_left: int = 0
     """Subjects that the change may affect, and of which the budget allowed no case."""
 
+    @property
+    def is_a_sample(self) -> bool:
+        return self.subjects_left > 0 or self.cases + self.decisions < self.planned_cases
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
