@@ -8,8 +8,8 @@ from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.programs import Variant, build_program
 from shardbot_validator.checks import comparison
 from shardbot_validator.checks.backward import lacking_rules
-from shardbot_validator.checks.decision import observe_decision
 from shardbot_validator.checks.judging import judge
+from shardbot_validator.checks.observed_decision import observe_decision
 from shardbot_validator.checks.public_calls import with_public_calls
 from shardbot_validator.checks.ranks import Threads
 from shardbot_validator.checks.regression_test import write_test

@@ -15,8 +15,8 @@ from shardbot_validator.cases.programs import Case
 from shardbot_validator.cases.reference import expected_outputs
 from shardbot_validator.checks import comparison
 from shardbot_validator.checks.comparison import WRONG_VALUES, differing, tolerance
-from shardbot_validator.checks.decision import observe_decision
 from shardbot_validator.checks.judging import Judgement, judge
+from shardbot_validator.checks.observed_decision import observe_decision
 from shardbot_validator.checks.ranks import Ranks, Threads, ranks_for
 from shardbot_validator.checks.regression_test import write_test
 from shardbot_validator.checks.repro import write_repro

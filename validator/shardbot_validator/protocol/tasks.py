@@ -251,7 +251,7 @@ class WriteUp(Task[list[list[Witness]]]):
     status: CaseStatus = "incorrect"
 
 
-class TryBackward(Task[list[str | None]]):
+class FindRulelessBackwards(Task[list[str | None]]):
     """For each op, the op without a rule at which the backward pass of one of its cases stops."""
 
     handler = "checks.backward:lacking_rules"

@@ -16,7 +16,7 @@ from shardbot_validator.protocol.names import is_backward
 from shardbot_validator.protocol.report.findings import RuleChange, RuleChangeKind
 from shardbot_validator.protocol.results import Cases, Witness
 from shardbot_validator.protocol.subjects import is_op
-from shardbot_validator.protocol.tasks import TryBackward
+from shardbot_validator.protocol.tasks import FindRulelessBackwards
 
 Cause = tuple[str, RuleChangeKind]
 """A subject and a kind of change. Its rule changes share an id."""
@@ -78,7 +78,7 @@ def _lacking_backward_rules(head: Validator, gains: Mapping[str, list[Cases]]) -
 
     if batch := [together(some) for some in gains.values() if some]:
         with contextlib.suppress(TaskFailed):  # It is only a remark.
-            lacking = head.run(TryBackward(batch, head.speed_ups))
+            lacking = head.run(FindRulelessBackwards(batch, head.speed_ups))
             return {own.subject: op for own, op in zip(batch, lacking, strict=False) if op}
     return {}
 

@@ -172,7 +172,7 @@ class NewFaults:
         tried = self._try(suspects, results, best)
         faulty = {own.subject for own in tried if gravest_form(tried[own])[1] == "existing"}
         faulty |= {name for (name, _), found in self._gravest.items() if found.change == "existing"}
-        faulty |= {name for name, own in results.items() if own.wrong and by_rule(own.base.results.values())}
+        faulty |= {name for name, own in results.items() if own.wrong and wrong_by_rule(own.base.results.values())}
         # Where the base has faults, only a smaller form can tell whether one that it merely refused is among them.
         doubtful = [s for s in tried if s not in best and s.subject in faulty and _is_new_only_by_raising(tried[s])]
         for suspect, own in (tried | self._try(doubtful, results, doubtful)).items():
