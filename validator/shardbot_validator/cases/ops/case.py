@@ -124,7 +124,7 @@ class OpCase(Case):
         if first is None or dims in (None, []) or self.mesh.ndim > 1:
             return None
         ndim, sharded = first
-        dims = [dim % ndim for dim in (dims if isinstance(dims, list) else [dims])]
+        dims = [dim % max(ndim, 1) for dim in (dims if isinstance(dims, list) else [dims])]
         return "at dim" if sharded in dims else "before dim" if sharded < min(dims) else "after dim"
 
     def _with(self, variant: Variant, device: str, **changed: Any) -> "OpCase | None":
