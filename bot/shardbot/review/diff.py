@@ -17,6 +17,8 @@ from shardbot.review.planning.budget import Round, in_part, whole, whole_in_two,
 from shardbot.review.planning.target import Target
 from shardbot.review.running.checking import Checker
 from shardbot.review.running.earlier_failures import EarlierFailures
+from shardbot.review.running.missing_rules import find_missing_rules
+from shardbot.review.running.mutating import mutate_toward_the_unreached
 from shardbot.review.running.stored_answers import StoredAnswers
 from shardbot.review.running.trees import Bench, Trees, laid_out, two_builds, two_commits
 from shardbot.review.targets.choosing import Chooser
@@ -53,11 +55,9 @@ class Diff:
     def _schedule(self, targets: list[Target], checker: Checker | None = None) -> Iterator[Round]:
         if self._options.exhaustive or (self._options.ops and not self._options.scope.profile.varies_samples):
             return iter([whole(targets)])
-        return (
-            whole_in_two(targets, checker)
-            if self._options.ops
-            else within_budget(targets, self._options.budget, checker)
-        )
+        if self._options.ops:
+            return whole_in_two(targets, checker)
+        return within_budget(targets, self._options.budget, checker)
 
     def planned(self) -> list[tuple[Target, int]]:
         """Each target, with the most cases that it would run."""
@@ -73,11 +73,12 @@ class Diff:
 
     def rounds(self, checker: Checker, targets: list[Target]) -> Iterator[None]:
         """Runs one round of cases for each that it yields."""
-        yield from [None] if self._earlier.run_again(checker, targets) else ()
+        if self._earlier.run_again(checker, targets):
+            yield
         for chosen in self._schedule(targets, checker):
             checker.run(chosen)
             yield
-        yield from checker.mutate_toward_the_unreached(targets)
+        yield from mutate_toward_the_unreached(checker, targets)
 
     def _announce(self, draft: Draft, checker: Checker, targets: list[Target]) -> None:
         so_far = replace(
@@ -108,7 +109,7 @@ class Diff:
                 break
         self._investigate(draft, checker, targets)
         if not (self._has_stopped or self._options.incorrect_only):
-            checker.find_missing_rules([target for target in targets if target.required_by])
+            find_missing_rules(checker, [target for target in targets if target.required_by])
         left = sum(
             checker.would_reach_the_change(target)
             for target in targets

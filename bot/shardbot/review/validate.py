@@ -9,6 +9,7 @@ from shardbot.review.findings.examples import add_gaps_of_examples
 from shardbot.review.findings.faults import Faults
 from shardbot.review.planning.budget import in_part, spread_evenly, whole
 from shardbot.review.planning.target import Target
+from shardbot.review.running.missing_rules import find_missing_rules
 from shardbot.review.running.trees import Trees, one_tree
 from shardbot.runner.cache import Cache
 from shardbot.runner.host import Host
@@ -38,7 +39,7 @@ def _validate(trees: Trees, draft: Draft, options: Options, host: Host, budget: 
     for group in in_groups(targets):
         checker.run(spread_evenly(group, budget * len(group) / len(targets)) if budget else whole(group))
         if not options.incorrect_only:
-            checker.find_missing_rules(group)
+            find_missing_rules(checker, group)
         engine.conclude(draft, checker, group, Faults())
     engine.end(draft, checker)
     if options.backward:

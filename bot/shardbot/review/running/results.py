@@ -41,5 +41,5 @@ class SubjectResults:
     seconds: float = 0
 
     def lacking_a_rule(self, side: OnOneTree) -> list[str]:
-        lacking = {name: None for name, result in side.results.items() if result.lacks_a_rule}
-        return [*lacking, *(name for name, first in self.stands_for.items() if first in lacking)]
+        lacking = {name for name, result in side.results.items() if result.lacks_a_rule}
+        return [*sorted(lacking), *(name for name, first in self.stands_for.items() if first in lacking)]
