@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 from shardbot_validator.checks.apart import ForkFailed
 from shardbot_validator.library.one_op import check_one_op
-from shardbot_validator.protocol.results import MAX_TRACED_ELEMENTS, Traced, Witness
+from shardbot_validator.protocol.results import Witness
+from shardbot_validator.protocol.traced import MAX_TRACED_ELEMENTS, Traced
 from shardbot_validator.tracing.analysis import analyse
 from shardbot_validator.tracing.recording import Recorder
 

@@ -19,6 +19,7 @@ _COMMANDS = {
     "validate": "review",
     "diff": "review",
     "suggest": "suggest",
+    "parity": "trace",
     "trace": "trace",
     "serve": "service",
     "worker": "service",

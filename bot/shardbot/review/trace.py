@@ -1,4 +1,4 @@
-"""`shardbot trace`: the first wrong op in a user's own run."""
+"""`shardbot trace` and `shardbot parity`: a user's own run, watched by the validator's launcher."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,19 +21,22 @@ from shardbot.runner.server import parse
 from shardbot.trees.overlay import Build, lay_out
 from shardbot_validator.protocol.report import Effort, Report, Run
 from shardbot_validator.protocol.report.findings import Finding
-from shardbot_validator.protocol.results import Traced, TracedFault
+from shardbot_validator.protocol.traced import Launch, Traced, TracedFault
 
 _DEFAULTS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
 _MOST_NAMED = 12
-_BEYOND_OPS = "Only ops are compared: not redistribute, from_local or to_local, nor what is done to local tensors."
+_BEYOND_OPS = (
+    "Only ops are compared: not redistribute, from_local or to_local, nor what is done to local tensors. "
+    "`shardbot parity` sees mistakes there."
+)
 
 
 @contextlib.contextmanager
-def _launched(python: str, arguments: Sequence[object], validator_folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+def _launched(python: str, folder: Path, validator_folder: Path) -> Iterator[subprocess.Popen[bytes]]:
     """In the user's folder and with their terminal, as under torchrun. Leaving ends all that the script started."""
     path = os.pathsep.join(filter(None, [str(validator_folder), os.environ.get("PYTHONPATH")]))
     process = subprocess.Popen(
-        [python, "-P", "-m", "shardbot_validator.tracing.launching", *map(str, arguments)],
+        [python, "-P", "-m", "shardbot_validator.tracing", folder],
         env=_DEFAULTS | dict(os.environ) | {"PYTHONPATH": path},
         stdin=subprocess.DEVNULL,
         start_new_session=True,
@@ -59,27 +62,30 @@ def _finding(found: TracedFault) -> Finding:
     return replace(fault(found.op, origin, found.witness, None, confirmed=True), rule=found.rule, detail=found.detail)
 
 
-def _notes(traced: Traced) -> Iterator[str]:
-    """An op that was never compared has its reason in its row."""
+def _notes(traced: Traced, launch: Launch) -> Iterator[str]:
+    """What was never compared has its reason in its row."""
     never = {(row.op, row.not_checked) for row in traced.ops}
+    what = "Calls" if launch.command == "trace" else "Tensors"
     for why, counts in traced.not_compared.items():
         if some := [f"{op} ({count})" for op, count in counts.items() if (op, why) not in never]:
             more = f" and {len(some) - _MOST_NAMED} more" if some[_MOST_NAMED:] else ""
-            yield f"Calls not compared, since {why}: {', '.join(some[:_MOST_NAMED])}{more}."
-    yield _BEYOND_OPS
+            yield f"{what} not compared, since {why}: {', '.join(some[:_MOST_NAMED])}{more}."
+    yield from traced.notes
+    if launch.command == "trace":
+        yield _BEYOND_OPS
 
 
-def trace_script(command: Sequence[str], host: Host, *, world_size: int, max_elements: int, timeout: int) -> Report:
-    """`command` is the script and its arguments. `timeout` is how long all ranks may go without an op."""
+def watch_script(launch: Launch, host: Host) -> Report:
     started, build = time.monotonic(), Build.of(host.python)
     with lay_out(build, {}) as tree, tempfile.TemporaryDirectory(prefix="shardbot-trace-") as scratch:
         folder = Path(scratch)
-        with _launched(build.python, [folder, world_size, max_elements, timeout, *command], tree.root) as process:
-            while not (folder / "done").exists() and process.poll() is None:
+        result = folder / "result.json"
+        (folder / "launch.json").write_text(json.dumps(vars(launch)))
+        with _launched(build.python, folder, tree.root) as process:
+            while not result.exists() and process.poll() is None:
                 time.sleep(0.05)
-        if (folder / "done").exists():
-            traced = parse(Traced, json.loads((folder / "result.json").read_bytes()))
-            traced = replace(traced, failure=(folder / "failure").read_text() or traced.failure)
+        if result.exists():
+            traced = parse(Traced, json.loads(result.read_bytes()))
         else:
             traced = Traced(failure=f"the ranks' launcher ended with status {process.returncode}")
     compared = sum(row.cases for row in traced.ops)
@@ -89,10 +95,12 @@ def trace_script(command: Sequence[str], host: Host, *, world_size: int, max_ele
         Report(
             verdict="undecided",
             undecided_because=traced.why_undecided,
-            run=Run(command="trace", torch=build.version, device="cpu", seconds=round(time.monotonic() - started, 1)),
+            run=Run(
+                command=launch.command, torch=build.version, device="cpu", seconds=round(time.monotonic() - started, 1)
+            ),
             ops=traced.ops,
             findings=list(map(_finding, traced.faults)),
             effort=Effort(cases=compared, planned_cases=compared + skipped),
-            notes=[*failure, *_notes(traced)],
+            notes=[*failure, *_notes(traced, launch)],
         )
     )

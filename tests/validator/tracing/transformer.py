@@ -1,6 +1,6 @@
-"""Trains a small transformer with tensor and sequence parallelism, under torchrun.
+"""Trains a small transformer under torchrun, with tensor and sequence parallelism over --tp ranks.
 
-With four ranks the mesh is 2 x 2, and FSDP shards the parameters over its first dim.
+FSDP2 shards the parameters over the rest, so four ranks make a mesh of 2 x 2 by default.
 """
 
 import argparse
@@ -36,20 +36,29 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
+    is_mistaken = False
+
     def __init__(self):
         super().__init__()
         self.first, self.attention = nn.LayerNorm(WIDTH), Attention()
-        self.second, self.dropout = nn.RMSNorm(WIDTH), nn.Dropout(0.1)
+        self.second, self.dropout = nn.RMSNorm(WIDTH), nn.Dropout(OPTIONS.dropout)
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, x):
         x = x + self.dropout(self.attention(self.first(x)))
-        return x + self.down(F.gelu(self.up(self.second(x))))
+        hidden = F.gelu(self.up(self.second(x)))
+        if self.is_mistaken:  # Each rank sees only its own features, or only its own part of the batch.
+            local = hidden.to_local() if isinstance(hidden, DTensor) else hidden
+            local = local - local.mean(-1 if isinstance(hidden, DTensor) else 0, keepdim=True)
+            hidden = (
+                DTensor.from_local(local, hidden.device_mesh, hidden.placements)
+                if isinstance(hidden, DTensor)
+                else local
+            )
+        return x + self.down(hidden)
 
 
-def parallel_model(mesh, dtype):
-    blocks = [Block() for _ in range(LAYERS)]
-    model = nn.Sequential(nn.Embedding(WORDS, WIDTH), *blocks, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WORDS)).to(dtype)
+def shard_tensors(model, blocks, mesh):
     kept = {"use_local_output": False}
     gather = {"input_layouts": Shard(1), "desired_input_layouts": Replicate()}
     for block in blocks:
@@ -64,7 +73,17 @@ def parallel_model(mesh, dtype):
         str(LAYERS + 2): ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate(), **kept),
     }
     parallelize_module(model, mesh["tp"], ends)
-    return fully_shard(model, mesh=mesh["dp"]) if mesh["dp"].size() > 1 else model
+
+
+def parallel_model(mesh, dtype):
+    blocks = [Block() for _ in range(LAYERS)]
+    blocks[-1].is_mistaken = OPTIONS.mistake == "local-mean"
+    model = nn.Sequential(nn.Embedding(WORDS, WIDTH), *blocks, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WORDS)).to(dtype)
+    if OPTIONS.tp > 1:
+        shard_tensors(model, blocks, mesh)
+    for module in (*blocks, model) if mesh["dp"].size() > 1 else ():
+        fully_shard(module, mesh=mesh["dp"])
+    return model
 
 
 def plant_a_wrong_rule():
@@ -81,12 +100,15 @@ def train(mesh, dtype, steps, **optimizer_options):
     torch.manual_seed(0)
     model = parallel_model(mesh, dtype)
     optimizer = torch.optim.AdamW(model.parameters(), **optimizer_options)
-    torch.manual_seed(mesh["dp"].get_local_rank())
+    data = torch.Generator().manual_seed(1)
     for _ in range(steps):
-        words = torch.randint(WORDS, (BATCH, LENGTH + 1))
-        wanted = DTensor.from_local(words[:, 1:].flatten(), mesh["tp"], [Replicate()])
-        loss = F.cross_entropy(model(words[:, :-1]).flatten(0, 1), wanted)
-        loss.backward()
+        words = torch.randint(WORDS, (BATCH, LENGTH + 1), generator=data)
+        words = words.chunk(mesh["dp"].size())[mesh["dp"].get_local_rank()]
+        logits, wanted = model(words[:, :-1]).flatten(0, 1), words[:, 1:].flatten()
+        if OPTIONS.tp > 1:
+            wanted = DTensor.from_local(wanted, mesh["tp"], [Replicate()])
+        loss = F.cross_entropy(logits, wanted)
+        (loss / dist.get_world_size() if OPTIONS.mistake == "loss-scale" else loss).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -99,13 +121,17 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--dtypes", default="float32,bfloat16")
     parser.add_argument("--plant", action="store_true")
-    options = parser.parse_args()
-    if options.plant:
+    parser.add_argument("--tp", type=int, default=2)
+    parser.add_argument("--dropout", type=float, default=0.1)
+    parser.add_argument("--mistake", choices=["local-mean", "loss-scale"])
+    OPTIONS = parser.parse_args()
+    if OPTIONS.plant:
         plant_a_wrong_rule()
     dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
+    tp = min(OPTIONS.tp, dist.get_world_size())
+    mesh = init_device_mesh("cpu", (dist.get_world_size() // tp, tp), mesh_dim_names=("dp", "tp"))
     started = time.process_time()
-    for name in options.dtypes.split(","):
-        train(mesh, getattr(torch, name), options.steps, **{"foreach" if name == "float32" else "fused": True})
+    for name in OPTIONS.dtypes.split(","):
+        train(mesh, getattr(torch, name), OPTIONS.steps, **{"foreach" if name == "float32" else "fused": True})
     print(f"trained in {time.process_time() - started:.2f} CPU s")
     dist.destroy_process_group()

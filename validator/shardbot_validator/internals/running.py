@@ -1,45 +1,71 @@
 """The private parts of torch that it takes to watch a user's process, and to reuse a fork of it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from shardbot_validator.internals import attribute, private
-from shardbot_validator.internals.dtensor import local_tensor, singletons
+from shardbot_validator.internals.dtensor import local_tensor, singletons, waited_for
 
 _DispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
+_without_modes = private("torch.utils._python_dispatch:_disable_current_modes")
+_Awaited = private("torch.distributed._functional_collectives:AsyncCollectiveTensor")
 _C10D = "torch.distributed.distributed_c10d"
 _never_freed: list[object] = []
 
 next_node_number: Callable[[], int] = private("torch._C._autograd:_get_sequence_nr")
 _running_node = private("torch._C:_current_autograd_node")
 BACKWARD_STARTS_IN = "_engine_run_backward"
+MODULES_ARE_CALLED_IN = "_call_impl"
+WRAPPED_AS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""What DDP, `torch.compile`, activation checkpointing and FSDP1 call the module that they wrap."""
 
 
 class Watching(_DispatchMode):  # type: ignore[misc,valid-type]
-    """Within it, `handle(op, args, kwargs)` runs in place of each op on DTensors.
+    """Within it, `handle(op, args, kwargs, is_on_dtensors)` runs in place of each op.
 
     A mode comes before DTensor's own dispatch, which is in C++, and follows autograd into its threads.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, handle: Callable[[Any, Any, dict[str, Any]], Any], on_any_op: Callable[[], None]) -> None:
+    def __init__(self, handle: Callable[[Any, Any, dict[str, Any], bool], Any]) -> None:
         super().__init__()
-        self._handle, self._on_any_op = handle, on_any_op
+        self._handle = handle
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._on_any_op()
-        for kind in types:
-            if issubclass(kind, DTensor):
-                return self._handle(op, args, kwargs or {})
-        return op(*args, **kwargs or {})
+        return self._handle(op, args, kwargs or {}, bool(types) and any(issubclass(kind, DTensor) for kind in types))
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For ops of our own. Selective checkpointing, for one, counts those that it sees."""
+    with _without_modes(), torch.no_grad():
+        yield
+
+
+def schema_of(op: Any) -> Any:
+    """None for an op that takes a function."""
+    return getattr(op, "_schema", None)
+
+
+def held_by_this_rank(tensor: Any) -> Any:
+    return local_tensor(tensor) if isinstance(tensor, DTensor) else waited_for(tensor)
+
+
+def storage_of(tensor: Any) -> Any:
+    """Of what this rank holds, with no wait for a collective. None for a tensor that has none."""
+    local = attribute(tensor, "_local_tensor") if isinstance(tensor, DTensor) else tensor
+    local = attribute(local, "elem") if isinstance(local, _Awaited) else local
+    is_dense = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout == torch.strided
+    return local.untyped_storage() if is_dense else None
 
 
 def running_node_number() -> int | None:

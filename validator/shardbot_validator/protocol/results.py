@@ -9,14 +9,11 @@ from shardbot_validator.protocol.report.findings import (
     Counterexample,
     Excuse,
     Needs,
-    OpResult,
     Position,
     SourceLine,
 )
 from shardbot_validator.protocol.rules import Rule
 from shardbot_validator.protocol.scope import Device
-
-MAX_TRACED_ELEMENTS = 1 << 24
 
 Json = dict[str, Any]
 CaseStatus = Literal["correct", "communicates", "incorrect", "refuses", "crashes", "no result"]
@@ -146,34 +143,6 @@ class Witness:
     rarity: int
     example: Counterexample
     repro: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class TracedFault:
-    """A call of a real run whose result was wrong."""
-
-    op: str
-    rule: str
-    detail: str
-    source: SourceLine | None
-    witness: Witness | None
-    """A small case that real ranks get wrong in the same way."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Traced:
-    ops: list[OpResult] = field(default_factory=list)
-    faults: list[TracedFault] = field(default_factory=list)
-    """In the order of the run."""
-    not_compared: dict[str, dict[str, int]] = field(default_factory=dict)
-    """For each reason, the number of distinct calls of each op."""
-    failure: str | None = None
-
-    @property
-    def why_undecided(self) -> str | None:
-        if self.failure or any(row.cases for row in self.ops):
-            return self.failure or next((f"{row.op} gave {row.lost}" for row in self.ops if row.lost), None)
-        return f"no call was compared: {'; '.join(self.not_compared)}" if self.ops else "no op ran on a DTensor"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,9 @@
 """Puts the ranks' notes of one call together, into whole tensors."""
 
 import pickle
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,70 +11,62 @@ from typing import Any
 import torch
 
 from shardbot_validator.cases.ops.calls import Call
-from shardbot_validator.cases.pieces import can_join, join, split
 from shardbot_validator.cases.values import identical, magnitude
+from shardbot_validator.checks.witnesses import evidence
 from shardbot_validator.internals.ops import overload
-from shardbot_validator.protocol.placement import PLAIN, SUM, Placement, Placements, R, label, partial, shard
-from shardbot_validator.tracing.recording import Note, Piece
+from shardbot_validator.protocol.placement import PLAIN, R, label
+from shardbot_validator.tracing.pieces import NotCompared, Spread
+from shardbot_validator.tracing.recording import Note, Tally
+from shardbot_validator.tracing.views import LostWrite, is_a_view
 
-_AS_A_SUM = (partial("mask"), partial("norm"))
+_GROSS = 1e-3
+"""Of a tensor's magnitude. Replicas may drift apart by less where a kernel's order of summation is not fixed."""
+_OUT_OF_STEP = "the ranks may not have made such calls in step"
+_NEVER_READ = re.compile(r"_like$|^new_|^(clone|_to_copy|resize_|set_)$")
+_OVERWRITE = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
 
 
-class NotCompared(Exception):
-    """The message says why, of the call."""
+class ReplicasDiffer(NotCompared):
+    """The call computes on a DTensor whose replicas hold different values."""
 
-
-@dataclass(frozen=True)
-class Spread:
-    """One tensor, or number, as all the ranks of its mesh hold it."""
-
-    pieces: list[Piece]
-
-    @property
-    def placements(self) -> Placements:
-        return self.pieces[0].held.placements
-
-    @property
-    def locals(self) -> list[Any]:
-        return [torch.as_tensor(piece.held.local) for piece in self.pieces]
-
-    def _in_order(self, whole: Any, as_shards: Placements) -> Any:
-        """Strided shards were joined as ordinary ones, which shuffles their dims."""
-        mesh = self.pieces[0].mesh
-        for dim in {placement.dim for placement in self.placements if placement.kind == "SS"}:
-
-            def along(placements: Placements, dim: int = dim) -> Placements:
-                return tuple(p._replace(dim=0) if p.is_shard and p.dim == dim else R for p in placements)
-
-            indices = split(torch.arange(whole.shape[dim]), along(self.placements), mesh)
-            if [len(own) for own in indices] != [local.shape[dim] for local in self.locals]:
-                raise NotCompared("its strided shards are uneven")
-            whole = whole.index_select(dim, join(indices, along(as_shards), mesh)[0].argsort())
-        return whole
-
-    def wholes(self, change: Callable[[list[Any]], list[Any]] = list) -> list[Any]:
-        """One for each replica. `change` is applied to the pieces first."""
-        first, pieces = self.pieces[0], change(self.locals)
-        if not self.placements:
-            return pieces
-
-        def ordinary(placement: Placement) -> Placement:
-            return SUM if placement in _AS_A_SUM else shard(placement.dim) if placement.is_shard else placement
-
-        placements, order = tuple(map(ordinary, self.placements)), first.norm_order
-        if not (first.held.is_in_order and can_join(placements)):
-            raise NotCompared(f"pieces placed as {label(self.placements)} cannot be joined")
-        try:
-            wholes = join([piece**order for piece in pieces] if order else pieces, placements, first.mesh)
-        except RuntimeError as error:
-            raise NotCompared(f"pieces placed as {label(self.placements)} do not fit together") from error
-        return [self._in_order(whole ** (1 / order) if order else whole, placements) for whole in wholes]
+    def __init__(self, rule: str, detail: str) -> None:
+        super().__init__("a replicated input already differs between ranks")
+        self.rule, self.detail = rule, detail
 
 
 def _agree(left: Any, right: Any) -> bool:
     if identical(left, right) or left.shape != right.shape or not left.is_floating_point():
         return identical(left, right)
     return magnitude(left.double() - right.double()) <= 2 * float(torch.finfo(left.dtype).eps) * magnitude(left)
+
+
+def _is_read(call: Call, name: str) -> bool:
+    """Memory that is about to be filled differs between ranks, and is viewed and copied meanwhile."""
+    op, alias = str(call.op).split(".")[1], call.parameters[name].alias_info
+    if is_a_view(call.op) or _NEVER_READ.search(op) or name.startswith(("philox", "rng_state")):
+        return False
+    is_overwritten = op in _OVERWRITE or name == "out" or torch.Tag.nondeterministic_seeded in call.op.tags
+    return not (alias and alias.is_write and is_overwritten)
+
+
+def _is_far(left: Any, right: Any) -> bool:
+    if left.shape != right.shape or not left.is_floating_point():
+        return not _agree(left, right)
+    allowed = max(_GROSS, 4 * float(torch.finfo(left.dtype).eps)) * magnitude(left)
+    return not torch.allclose(left.double(), right.double(), rtol=0, atol=allowed, equal_nan=True)
+
+
+def _of_differing_replicas(call: "Joined") -> NotCompared:
+    for (name, _), spread in zip(call.call.named_tensors, call.inputs, strict=True):
+        whole, *replicas = spread.wholes()
+        other = next((replica for replica in replicas if _is_far(whole, replica)), None)
+        if other is not None and spread.placements and _is_read(call.call, name):
+            values = "{} against {}".format(*evidence(whole, other))
+            placed = label(spread.placements)
+            return ReplicasDiffer(
+                call.rule, f"replicas that differ: its input `{name}` is {placed}, yet holds {values}"
+            )
+    return NotCompared("a replicated input already differs between ranks")
 
 
 @dataclass(frozen=True)
@@ -109,7 +102,13 @@ def _arguments(note: Note) -> str:
     return repr([note.given, len(note.inputs), len(note.outputs)])
 
 
-def joined(notes: dict[int, Note]) -> Joined:
+def _is_in_step(notes: dict[int, Note], ranks: set[int], tallies: dict[int, Tally]) -> bool:
+    """Whether the notes are surely of one call. A rank that makes one more of the kind has shifted the later ones."""
+    made = {tallies[rank].kinds[notes[rank].kind].made if rank in tallies else None for rank in ranks}
+    return None not in made and len(made) == len({notes[rank].source for rank in ranks}) == 1
+
+
+def joined(notes: dict[int, Note], tallies: dict[int, Tally]) -> Joined:
     first = notes[min(notes)]
     ranks = next((piece.ranks for piece in first.inputs if piece.ranks), ())
     needed = {rank for piece in [*first.inputs, *first.outputs] for rank in piece.ranks}
@@ -117,6 +116,8 @@ def joined(notes: dict[int, Note]) -> Joined:
         raise NotCompared(skipped)
     if not needed <= notes.keys():
         raise NotCompared("not every rank of its mesh made the call")
+    if not (is_in_step := _is_in_step(notes, needed, tallies)) and first.repeat:
+        raise NotCompared(_OUT_OF_STEP)
     if any(_arguments(notes[rank]) != _arguments(first) for rank in needed):
         raise NotCompared("the ranks pass it different arguments")
     inputs, outputs = (
@@ -126,19 +127,18 @@ def joined(notes: dict[int, Note]) -> Joined:
         ]
         for side in ("inputs", "outputs")
     )
-    tensors = []
-    for spread in inputs:
-        whole, *replicas = spread.wholes()
-        if not all(_agree(whole, replica) for replica in replicas):
-            raise NotCompared("a replicated input already differs between ranks")
+    wholes = [spread.wholes() for spread in inputs]
+    for spread, (whole, *_) in zip(inputs, wholes, strict=True):
         if spread.placements and whole.shape != spread.pieces[0].held.claims[0]:
             raise NotCompared("an input's pieces already contradict its shape")
-        tensors.append(whole)
     try:
         op = overload(first.op)
     except AttributeError as error:
         raise NotCompared("the script defines the op, and its first rank did not survive") from error
-    return Joined(first, Call(op, first.given).with_tensors(tensors), inputs, outputs)
+    call = Joined(first, Call(op, first.given).with_tensors(whole for whole, *_ in wholes), inputs, outputs)
+    if not all(_agree(whole, replica) for whole, *replicas in wholes for replica in replicas):
+        raise _of_differing_replicas(call) if is_in_step else NotCompared(_OUT_OF_STEP)
+    return call
 
 
 def read_notes(folder: Path) -> Iterator[dict[int, Note]]:
@@ -148,3 +148,13 @@ def read_notes(folder: Path) -> Iterator[dict[int, Note]]:
         files[file.name][int(file.parent.name)] = file
     for by_rank in files.values():
         yield {rank: pickle.loads(file.read_bytes()) for rank, file in by_rank.items()}
+
+
+def read_tallies(folder: Path) -> dict[int, Tally]:
+    """A rank that was killed has none."""
+    return {int(file.parent.name): pickle.loads(file.read_bytes()) for file in sorted(folder.glob("*/tally"))}
+
+
+def read_lost_writes(folder: Path) -> list[LostWrite]:
+    files = {file.name: file for file in sorted(folder.glob("*/*.lost"), reverse=True)}
+    return [pickle.loads(file.read_bytes()) for file in files.values()]

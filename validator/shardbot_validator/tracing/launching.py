@@ -1,65 +1,79 @@
-"""Runs a script on each rank as torchrun would, watched, and writes what that showed.
+"""Runs a script on each rank as torchrun would, watched. The ranks are forks, so torch is imported once."""
 
-The ranks are forks of this process, so torch is imported once. The first rank makes the analysis, since only a process
-that ran the script has its ops and rules; where it did not survive, this one does.
-"""
-
-import ctypes
+import atexit
+import contextlib
 import faulthandler
-import json
+import gc
+import io
 import mmap
 import os
+import random
 import re
 import runpy
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from shardbot_validator.checks.apart import ForkFailed
 from shardbot_validator.internals.library import is_in_torch
 from shardbot_validator.library.importing import where_it_raised
-from shardbot_validator.protocol.results import Traced
+from shardbot_validator.protocol.traced import Launch
 from shardbot_validator.server.forking import die_with_parent
-from shardbot_validator.tracing.analysis import analyse
-from shardbot_validator.tracing.recording import Recorder
+from shardbot_validator.tracing.lines import OURS
 
-_PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_AFTER_A_FAILURE = 5
+_SECONDS_AFTER_A_STOP = 10
 _SECONDS_TO_EXIT = 30
 _POLL_SECONDS = 0.05
-_OURS = str(Path(__file__).parents[1])
 
 
 @dataclass(frozen=True)
-class _Job:
+class Rank:
+    """What a watcher gets from the launcher, inside a rank."""
+
+    number: int
+    folder: Path
+    pulse: mmap.mmap
+
+    def beat(self) -> None:
+        """Shows that the script does not hang."""
+        self.pulse[0] = 1
+
+    def stop(self) -> NoReturn:
+        """Ends the script here. The process stays until it is killed, as other ranks may still be reading from it."""
+        sys.stdout.flush()
+        (self.folder / "stopped").touch()
+        write_whole(self.folder / "ended", "")
+        while True:
+            signal.pause()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One run of the script."""
+
+    launch: Launch
     folder: Path
     world_size: int
-    max_elements: int
-    timeout: int
-    command: list[str]
-    start: Path
+    watch: Callable[[Rank], contextlib.AbstractContextManager[None]]
+    afterwards: Callable[[Rank], None] = lambda rank: None
+    """Runs in each rank once the script is over, while its ops and rules still exist."""
+    is_silent: bool = False
 
     def file(self, rank: int, name: str) -> Path:
         return self.folder / str(rank) / name
 
-    def write_result(self) -> None:
-        try:
-            result = analyse(self.folder, self.start)
-        except ForkFailed as failure:
-            traceback.print_exc()
-            result = Traced(failure=f"the ranks' results could not be compared: {failure}")
-        _write(self.folder / "result.json", json.dumps(result, default=vars))
 
-
-def _write(file: Path, text: str) -> None:
+def write_whole(file: Path, text: str) -> None:
     """Whole or not at all, since another process waits for it."""
     (draft := file.with_suffix(".part")).write_text(text, errors="replace")
     draft.replace(file)
@@ -78,28 +92,35 @@ def _environment(rank: int, size: int, port: int) -> dict[str, str]:
 
 def _print_as_without_us(error: BaseException) -> None:
     shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith((_OURS, "<frozen runpy"))]
+    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith((OURS, "<frozen runpy"))]
     sys.stderr.write("".join(shown.format()))
 
 
-def _be_a_rank(job: _Job, rank: int, port: int, pulse: mmap.mmap, may_analyse: int) -> None:
-    """Returns for the interpreter to end as it would after the script, with its exit handlers."""
+def _exit() -> None:
+    """What a script may count on as the interpreter ends. Taking torch apart too would cost each rank a second."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for file in (sys.stdout, sys.stderr, *(own for own in gc.get_objects() if issubclass(type(own), io.IOBase))):
+        with contextlib.suppress(Exception):  # It is closed already.
+            file.flush()
 
-    def beat() -> None:
-        pulse[0] = 1
 
+def _be_a_rank(job: Job, rank: Rank, port: int) -> None:
     die_with_parent()
-    os.environ.update(_environment(rank, job.world_size, port))
-    torch.default_generator.seed()  # Or ranks that set no seed would draw the same numbers.
-    np.random.seed()
-    faulthandler.register(signal.SIGUSR1, stack := job.file(rank, "stack").open("w"), all_threads=False)
-    sys.argv, own_process = job.command, os.getpid()
-    sys.path.insert(0, str(Path(job.command[0]).resolve().parent))
+    os.environ.update(_environment(rank.number, job.world_size, port))
+    # Where the script sets no seed, ranks draw different numbers as under torchrun, and each the same in every run.
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0x5EED0000 + rank.number)
+    for stream in (1, 2) if job.is_silent else ():
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    faulthandler.register(signal.SIGUSR1, stack := (rank.folder / "stack").open("w"), all_threads=False)
+    sys.argv, own_process = list(job.launch.script), os.getpid()
+    sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
     kept: Any = stack  # The script's globals: an op lives only as long as its `Library`.
     failure = ""
     try:
-        with Recorder(job.folder / str(rank), job.max_elements).watching(beat):
-            kept = [kept, runpy.run_path(job.command[0], run_name="__main__")]
+        with job.watch(rank):
+            kept = [kept, runpy.run_path(sys.argv[0], run_name="__main__")]
     except SystemExit as error:
         if os.getpid() != own_process:
             raise
@@ -109,13 +130,13 @@ def _be_a_rank(job: _Job, rank: int, port: int, pulse: mmap.mmap, may_analyse: i
         kept, failure = [kept, error], f"raises {where_it_raised(error)}"
     sys.stdout.flush()
     if os.getpid() == own_process:
-        _write(job.file(rank, "ended"), failure)
-        if rank == 0 and os.read(may_analyse, 1):
-            job.write_result()
+        write_whole(rank.folder / "ended", failure)
+        job.afterwards(rank)
+    _exit()
 
 
-class _Ranks:
-    def __init__(self, job: _Job, processes: list[int], pulse: mmap.mmap) -> None:
+class Ranks:
+    def __init__(self, job: Job, processes: list[int], pulse: mmap.mmap) -> None:
         self._job, self._pulse = job, pulse
         self.alive = dict(enumerate(processes))
         self.ended: dict[int, str] = {}
@@ -138,11 +159,13 @@ class _Ranks:
         os.kill(self.alive[rank], signal.SIGUSR1)
         time.sleep(10 * _POLL_SECONDS)
         frames = re.findall(r'File "(.+)", line (\d+)', self._job.file(rank, "stack").read_text())
-        own = (f" at {Path(f).name}:{line}" for f, line in frames if not (is_in_torch(f) or f.startswith((_OURS, "<"))))
+        own = (f" at {Path(f).name}:{line}" for f, line in frames if not (is_in_torch(f) or f.startswith((OURS, "<"))))
         return f"rank {rank} waits{next(own, '')}"
 
-    def wait(self) -> str | None:
-        """Why the script did not run to its end on every rank, or None."""
+    def _is_stopped(self, rank: int) -> bool:
+        return self._job.file(rank, "stopped").exists()
+
+    def _until_they_end(self) -> str | None:
         last_op = last_without_a_failure = time.monotonic()
         while len(self.ended) < self._job.world_size:
             time.sleep(_POLL_SECONDS)
@@ -152,54 +175,53 @@ class _Ranks:
                 self._pulse[0], last_op = 0, now
             if not any(self.ended.values()):
                 last_without_a_failure = now
-                if now - last_op > self._job.timeout:
+                if now - last_op > _SECONDS_AFTER_A_STOP and any(map(self._is_stopped, self.ended)):
+                    break  # The others wait for that rank, as a pipeline's later stages do.
+                if now - last_op > self._job.launch.timeout:
                     waiting = [self._where(rank) for rank in self.alive if rank not in self.ended]
-                    return f"the script hangs, with no op for {self._job.timeout} s: {'; '.join(waiting[:4])}"
+                    return f"the script hangs, with no op for {self._job.launch.timeout} s: {'; '.join(waiting[:4])}"
             elif now - last_without_a_failure > _SECONDS_AFTER_A_FAILURE:
                 break
         return next((f"on rank {rank}, the script {how}" for rank, how in self.ended.items() if how), None)
 
-    def stop_the_unfinished(self) -> None:
-        for rank in self.alive.keys() - self.ended.keys():
+    def _kill(self, ranks: list[int]) -> None:
+        for rank in ranks:
             os.kill(self.alive[rank], signal.SIGKILL)
             os.waitpid(self.alive.pop(rank), 0)
 
+    def wait(self) -> str | None:
+        """Why the script did not run to its end on every rank, or None. Only ranks that got there are left alive."""
+        failure = self._until_they_end()
+        self._kill([rank for rank in self.alive if rank not in self.ended or self._is_stopped(rank)])
+        return failure
 
-def _supervise(job: _Job, ranks: _Ranks, may_analyse: int) -> None:
-    _write(job.folder / "failure", ranks.wait() or "")
-    ranks.stop_the_unfinished()
-    result = job.folder / "result.json"
-    os.write(may_analyse, b"1")
-    while 0 in ranks.alive and not result.exists():
-        time.sleep(_POLL_SECONDS)
-        ranks.poll()
-    if not result.exists():
-        job.write_result()
-    deadline = time.monotonic() + _SECONDS_TO_EXIT
-    while ranks.alive and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-        ranks.poll()
+    def poll_while(self, condition: Callable[[], bool]) -> None:
+        while condition():
+            time.sleep(_POLL_SECONDS)
+            self.poll()
+
+    def let_them_exit(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_EXIT
+        self.poll_while(lambda: bool(self.alive) and time.monotonic() < deadline)
+        self._kill(list(self.alive))
 
 
-def main() -> None:
-    """It stays until it is killed, so that whatever the script left running can be found below it."""
-    folder, world_size, max_elements, timeout, *command = sys.argv[1:]
-    job = _Job(Path(folder), int(world_size), int(max_elements), int(timeout), command, Path.cwd())
-    die_with_parent()
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+def start(job: Job) -> Ranks:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with torch.compiler.set_stance("force_eager"):  # Imports Dynamo once for all ranks.
-        pulse, (reader, writer), processes = mmap.mmap(-1, 1), os.pipe(), []
-    for rank in range(job.world_size):
-        (job.folder / str(rank)).mkdir()
+    pulse, processes = mmap.mmap(-1, 1), []
+    for number in range(job.world_size):
+        (folder := job.folder / str(number)).mkdir(parents=True)
         if (process := os.fork()) == 0:
-            return _be_a_rank(job, rank, port, pulse, reader)
+            try:
+                _be_a_rank(job, Rank(number, folder, pulse), port)
+                os._exit(0)
+            except SystemExit as error:  # In a process that the script forked.
+                _exit()
+                os._exit(error.code if isinstance(error.code, int) else error.code is not None)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
         processes.append(process)
-    _supervise(job, _Ranks(job, processes, pulse), writer)
-    _write(job.folder / "done", "")
-    return signal.pause()
-
-
-if __name__ == "__main__":
-    main()
+    return Ranks(job, processes, pulse)

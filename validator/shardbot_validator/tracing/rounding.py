@@ -15,7 +15,8 @@ import torch
 from shardbot_validator.cases.values import generator, identical, magnitude
 from shardbot_validator.checks.comparison import NO_OUTPUT, WRONG_COUNT, WRONG_VALUES, spec_problem
 from shardbot_validator.internals.ops import marking_uninitialised_memory
-from shardbot_validator.tracing.joining import Joined, NotCompared, Spread
+from shardbot_validator.tracing.joining import Joined
+from shardbot_validator.tracing.pieces import NotCompared, Spread
 from shardbot_validator.tracing.recording import outputs_of
 
 _MARGIN = 4

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from shardbot.render.terminal.parity import parity_lines
 from shardbot.render.terminal.xfails import xfail_renderables
 from shardbot.render.wording import changes, coverage, summary
 from shardbot.render.wording.advice import advice
@@ -28,6 +29,9 @@ _MAX_ROWS = 40
 
 def print_report(report: Report, console: Console, *, repros: int = 0, incorrect_only: bool = False) -> None:
     """Print the report, with the verdict last. `repros` is the number of scripts for each op, or -1 for all."""
+    if report.run.command == "parity":
+        console.print(*(_line(*line) for line in parity_lines(report)), sep="\n", soft_wrap=True)
+        return
     # Soft wrapping leaves long lines whole, so that paths and scripts can be copied.
     for line in (*_correct_rules(report), *_findings(report, incorrect_only), *_repros(report, repros)):
         console.print(line, soft_wrap=True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from shardbot.gate.waivers import blockers
-from shardbot.render.wording import changes, coverage
+from shardbot.render.wording import changes, coverage, parity
 from shardbot.render.wording.context import CommentContext
 from shardbot.render.wording.quoting import Quoting, and_list
 from shardbot.render.wording.summary import (
@@ -39,6 +39,8 @@ def icon(report: Report, context: CommentContext) -> str:
 
 def sentence(report: Report, context: CommentContext, quote: Quoting) -> str:
     """The verdict in one line."""
+    if report.run.command == "parity" and report.verdict != "undecided":
+        return parity.sentence(report, quote)
     report = context.after_waivers(report)
     blocked = "Would block" if context.advisory else "Blocked"
     if report.verdict == "fail":

@@ -106,7 +106,7 @@ def causes_by_section(findings: Iterable[Finding], *, in_order: bool = False) ->
 
 
 def sections_of(report: Report) -> dict[Section, list[Cause]]:
-    return causes_by_section(shown_findings(report), in_order=report.run.command == "trace")
+    return causes_by_section(shown_findings(report), in_order=report.run.command in ("trace", "parity"))
 
 
 def _likeliest_first(finding: Finding) -> tuple[object, ...]:

@@ -26,7 +26,7 @@ class Uncovered:
 class Run:
     """What was run, and on what."""
 
-    command: Literal["validate", "diff", "trace"]
+    command: Literal["validate", "diff", "trace", "parity"]
     base: str | None = None
     """A commit, or the version of a built torch."""
     head: str | None = None
