@@ -16,7 +16,7 @@ _FROM_THE_TERMINAL = (signal.SIGHUP, signal.SIGQUIT)
 
 
 def _command_on_a_script(*, fewest_ranks: int) -> Callable[[Callable[..., None]], click.Command]:
-    parameters = [
+    parameters: list[Callable[..., Any]] = [
         click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path)),
         click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]..."),
         click.option("--python", default=sys.executable, metavar="EXE", help="The Python that runs the script."),

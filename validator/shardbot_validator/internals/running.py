@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -49,6 +50,12 @@ def unobserved() -> Iterator[None]:
     """For ops of our own. Selective checkpointing, for one, counts those that it sees."""
     with _without_modes(), torch.no_grad():
         yield
+
+
+def infers_a_stages_shapes(frame: FrameType) -> bool:
+    """A pipeline first runs each stage on memory that nothing has filled."""
+    module = frame.f_globals.get("__name__", "")
+    return module.startswith("torch.distributed.pipelining") and frame.f_code.co_name.endswith("_inference")
 
 
 def schema_of(op: Any) -> Any:

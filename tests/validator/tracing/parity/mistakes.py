@@ -1,6 +1,7 @@
 """Small training runs, each right and with one mistake: `torchrun mistakes.py NAME right|wrong`."""
 
 import contextlib
+import itertools
 import sys
 
 import torch
@@ -9,10 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 WRONG = sys.argv[2] == "wrong"
 dist.init_process_group("gloo")
@@ -279,6 +282,129 @@ def no_module():
         weight.grad = Sums.apply(weight.grad) / (1 if WRONG else RANKS)
 
     train(lambda x: x @ weight, batches(own), before_update=reduce, optimizer=torch.optim.SGD([weight], lr=0.1))
+
+
+def a_loader_that_never_ends():
+    model = torch.compile(DistributedDataParallel(Net()))
+    data = TensorDataset(*torch.randn(2, 32, 6, 8))
+    loader = DataLoader(data, 8 // RANKS, sampler=DistributedSampler(data), num_workers=1)
+    calls = itertools.count()
+
+    def loss(y, wanted):
+        return F.mse_loss(y, wanted) * (RANKS if WRONG and next(calls) == 3 else 1)
+
+    train(model, itertools.cycle(loader), loss)
+
+
+def padded_vocabulary():
+    model = nn.Sequential(nn.Embedding(11, 8), nn.Linear(8, 11, bias=False))
+    model[1].weight = nn.Parameter(own(F.pad(model[1].weight.detach(), (0, 0, 0, -11 % RANKS))).clone())
+    model[0].register_forward_hook(lambda *call: SumsGradient.apply(call[-1]))
+
+    def loss(logits, wanted):
+        whole = DTensor.from_local(logits, MESH, [Shard(1)]).full_tensor()
+        return F.cross_entropy(whole if WRONG else whole[:, :11], wanted)
+
+    train(model, list(torch.randint(11, (2, 2, 20))), loss)
+
+
+def uneven_logits_and_tied_weights():
+    model = nn.Sequential(nn.Embedding(11, 8), nn.Linear(8, 11, bias=False))
+    model[1].weight = model[0].weight
+    if RANKS > 1:
+        plan = {"0": RowwiseParallel(input_layouts=Replicate()), "1": ColwiseParallel(use_local_output=False)}
+        parallelize_module(model, MESH, plan)
+        if not WRONG:
+            model[1].weight = model[0].weight
+    with loss_parallel():
+        train(model, list(torch.randint(11, (2, 2, 20))), F.cross_entropy)
+
+
+def positions_of_a_zigzag():
+    class Positioned(Net):
+        def forward(self, x, positions):
+            return super().forward(x + (positions[:, None] * torch.arange(8)).sin())
+
+    model, order = (
+        DistributedDataParallel(Positioned()),
+        own(torch.tensor([0, 1, 5, 2, 3, 4] if RANKS > 1 else range(6))),
+    )
+    positions = (torch.arange(len(order)) if WRONG else order).float()
+    data = batches(lambda tensor: tensor[:, order])
+    train(lambda x: model(x, positions), data, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
+
+
+def routed_in_bfloat16():
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.router = tensor_parallel(Net()), nn.Linear(8, 3)
+            self.experts = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(3))
+
+        def forward(self, x):
+            x = self.net(x).flatten(0, 1)
+            weights, chosen = self.router(x - x.mean(0)).softmax(-1).max(-1)
+            y = torch.zeros_like(x)
+            for number, expert in enumerate(self.experts):
+                y[chosen == number] = expert(x[chosen == number]) * weights[chosen == number, None]
+            return y.view(8, 6, 8)
+
+    model = Routed().bfloat16()
+    if WRONG:
+        model.net.after = Sums.apply
+    train(model, batches(lambda tensor: tensor.bfloat16()))
+
+
+def pipeline():
+    layers = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4)]
+    model = nn.Sequential(*layers[RANK * 4 // RANKS :][: 4 // RANKS])
+    stage = PipelineStage(model, RANK, RANKS, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 2, F.mse_loss, scale_grads=not (WRONG and RANKS > 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in batches():
+        schedule.step(*[x] * (RANK == 0), target=y if RANK == RANKS - 1 else None)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def sharded_optimizer_by_hand():
+    model = Net()
+    flat = nn.Parameter(own(nn.utils.parameters_to_vector(model.parameters()).detach()).clone())
+    optimizer = torch.optim.Adam([flat], lr=0.01)
+    for x, y in batches(own):
+        F.mse_loss(model(x), y).backward()
+        grad = nn.utils.parameters_to_vector(parameter.grad for parameter in model.parameters())
+        flat.grad = own(Sums.apply(grad) / RANKS)
+        optimizer.step()
+        pieces = [torch.empty_like(flat) for _ in range(RANKS)]
+        dist.all_gather(pieces, flat.detach())
+        nn.utils.vector_to_parameters(torch.cat(pieces[::-1] if WRONG else pieces), model.parameters())
+        model.zero_grad()
+
+
+def only_a_backward():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    model = nn.Sequential(layer, nn.Linear(8, 8), nn.BatchNorm1d(6).eval())
+    x, y = next(batches(own))
+    F.mse_loss((model if WRONG else fully_shard(model, mesh=MESH))(x), y).backward()
+
+
+def bias_on_every_rank_in_inference():
+    model = by_hand(Net())
+    model.down.bias = nn.Parameter(torch.ones(8) / (1 if WRONG else RANKS))
+    with torch.inference_mode():
+        model(torch.randn(4, 8))
+
+
+def hidden_by_a_linear_loss():
+    model = tensor_parallel(Net())
+    model.head = nn.Identity()
+    model.after = lambda y: y + (RANKS if WRONG else 1)
+    model(torch.randn(4, 8)).sum().backward()
+
+
+def needs_two_ranks():
+    train(parallelize_module(Net(), init_device_mesh("cpu", (2,)), {}))
 
 
 def a_batch_for_each_rank():

@@ -1,7 +1,6 @@
 """Compares one tensor of the one rank with what the several ranks hold of it."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +19,10 @@ _FINEST = 256 * float(torch.finfo(torch.float32).eps)
 """Of a tensor's norm. Less than this is never a departure."""
 _FEW_ELEMENTS = 64
 """So few that a nudge may leave them all in place by chance."""
-_MOSTLY_NOISE = 0.5
+_TOO_LOOSE = 0.25
+"""Of a tensor's norm. Agreeing within more than this says little."""
+_UNSTEADY = 0.1
+MOSTLY_ROUNDING = "rounding alone could change it by a quarter"
 
 OnRanks = dict[int, list[Kept]]
 """For each rank, one tensor, or the micro-batches that make it up."""
@@ -105,6 +107,8 @@ class Comparison:
     rounding: Rounding = Rounding()
     before: Kept = None
     """For an updated weight, its last value: an error is then measured against the update."""
+    ignored: Any = None
+    """A mask of the elements that may be anything."""
 
     def _on_one_rank(self, kept: list[Kept]) -> Holding:
         return holding_of(self.store, {0: kept})
@@ -165,7 +169,7 @@ class Comparison:
     def fits(self, *, shares: bool) -> list[Fit]:
         """Up to the first that is right."""
         found = []
-        for fit in fitting.fits(self.expected, self.held.tensors, shares=shares):
+        for fit in fitting.fits(self.expected, self.held.tensors, shares=shares, ignored=self.ignored):
             found.append(fit)
             if fit.error <= self.allowed:
                 break
@@ -178,13 +182,22 @@ class Comparison:
         found = self.fits(shares=shares and not self.held.is_placed)
         if self.replicas_differ or not any(fit.error <= self.allowed for fit in found):
             return False
-        if found[-1].error and self.allowed > _MOSTLY_NOISE * self.scale and not self.before:
-            raise NotCompared("rounding alone could change it by half")
+        if found[-1].error and self.allowed > _TOO_LOOSE * self.scale and not self.before:
+            raise NotCompared(MOSTLY_ROUNDING)
         return True
+
+    def unsteady(self) -> Any:
+        """For a tensor that agrees, a mask of the elements so near zero that rounding changed them by much, or None."""
+        if self._is_identical or None in self.one or any(None in own for own in self.several.values()):
+            return None
+        fit = min(self.fits(shares=True), key=lambda fit: fit.error, default=None)
+        if fit is None or fit.error > self.allowed:
+            return None
+        return (fit.whole - self.expected).abs() > _UNSTEADY * self.expected.abs()
 
     @property
     def has_a_fitting_shape(self) -> bool:
-        return any(True for _ in itertools.islice(fitting.fits(self.expected, self.held.tensors, shares=False), 1))
+        return next(fitting.fits(self.expected, self.held.tensors, shares=False), None) is not None
 
     @property
     def is_one_whole(self) -> bool:

@@ -49,7 +49,7 @@ def factor_of(compared: Comparison) -> float | None:
 
 
 def _percent(share: float) -> str:
-    return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
+    return f"{100 * share:.0f}%" if 0.1 <= share < 1000 else f"{100 * share:.2g}%"
 
 
 def _sample(expected: Any, actual: Any) -> str:

@@ -94,10 +94,11 @@ def assemblies(shape: Sequence[int], tensors: list[Any], *, shares: bool) -> Ite
         yield from _joined(shape, tensors, shares=False)
 
 
-def fits(expected: Any, tensors: list[Any], *, shares: bool) -> Iterator[Fit]:
-    """Those that give the right shape, with the whole on every rank first."""
+def fits(expected: Any, tensors: list[Any], *, shares: bool, ignored: Any = None) -> Iterator[Fit]:
+    """Those that give the right shape, with the whole on every rank first. `ignored` is a mask of elements."""
     for placements, wholes in assemblies(expected.shape, tensors, shares=shares):
         if all(whole.shape == expected.shape for whole in wholes):
+            wholes = wholes if ignored is None else [expected.where(ignored, whole) for whole in wholes]
             errors = [distance(expected, whole) for whole in wholes]
             yield Fit(placements, wholes[errors.index(max(errors))], max(errors))
 
@@ -119,15 +120,13 @@ def _error_in_any_order(expected: Any, actual: Any, dim: int) -> float:
 
 def reordered_dim(expected: Any, tensors: list[Any], allowed: float, *, padding: bool) -> int | None:
     """The dim along which the ranks hold the same slices in another order, as a strided sampler leaves a batch."""
-    for _, wholes in assemblies(expected.shape, tensors, shares=False) if expected.numel() else ():
-        if any(
-            whole.shape != wholes[0].shape or (whole.isnan().any() and not expected.isnan().any()) for whole in wholes
-        ):
+    for _, (whole, *replicas) in assemblies(expected.shape, tensors, shares=False) if expected.numel() else ():
+        if any(distance(whole, replica) > allowed for replica in replicas) or whole.isnan().any():
             continue
-        longer = [dim for dim, length in enumerate(expected.shape) if wholes[0].shape[dim] != length]
-        if longer and not (padding and len(longer) == 1 and wholes[0].numel() > expected.numel()):
+        longer = [dim for dim, length in enumerate(expected.shape) if whole.shape[dim] != length]
+        if longer and not (padding and len(longer) == 1 and whole.numel() > expected.numel()):
             continue
         for dim in longer or range(expected.ndim):
-            if all(_error_in_any_order(expected, whole, dim) <= allowed for whole in wholes):
+            if _error_in_any_order(expected, whole, dim) <= allowed:
                 return dim
     return None

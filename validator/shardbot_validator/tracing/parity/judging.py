@@ -7,6 +7,7 @@ from pathlib import Path
 from shardbot_validator.protocol.report.findings import OpResult
 from shardbot_validator.protocol.traced import Traced, TracedFault
 from shardbot_validator.tracing.lines import relative
+from shardbot_validator.tracing.parity.comparing import MOSTLY_ROUNDING
 from shardbot_validator.tracing.parity.locating import Locator, NotComparable
 from shardbot_validator.tracing.parity.notes import Step, Store, stored_of
 from shardbot_validator.tracing.parity.pairing import Paired, rename_as_on_one_rank
@@ -48,7 +49,7 @@ def _not_repeatable(runs: Runs) -> str | None:
     """The nudged runs would then excuse any difference."""
 
     def weights(step: Step) -> list[object]:
-        return list(map(stored_of, step.initial.values()))
+        return [stored_of(kept) for kept in step.initial.values()]
 
     def data(step: Step) -> list[object]:
         return [stored_of(call.inputs[name]) for call in step.calls if call.data for name in call.data[:1]][:1]
@@ -72,8 +73,13 @@ def _too_little(history: History, runs: Runs) -> str | None:
     if len(set(updates)) > 1:
         counts = f"{updates[0]} on one rank, and {min(updates[1:], key=lambda own: own == updates[0])} on several"
         return f"the two runs make a different number of steps: {counts}. Keep the global batch the same."
+    # A few gradients are zero but for rounding, as that of attention's key bias is.
+    unverified = sorted(history.trained - history.verified)
+    left = [name for name in unverified if MOSTLY_ROUNDING not in history.rows[name].skipped]
+    if 2 * (len(unverified) - len(left)) > len(history.trained):
+        return "rounding hides too much: it could change most gradients by a quarter. Compare in float32."
     # An output that agrees after an update vouches for the weights that could not be compared.
-    if (left := sorted(history.trained - history.verified)) and max(history.outputs_agreed_in, default=0) < 2:
+    if left and max(history.outputs_agreed_in, default=0) < 2:
         why = next(iter(history.rows[left[0]].skipped), "it was not seen")
         return f"the training of {left[0]} was not compared: {why}"
     if not (history.verified or history.outputs_agreed_in):

@@ -119,8 +119,8 @@ class Locator:
         stored = stored_of(call.inputs[name])
         return next((own for own in earlier if stored in map(stored_of, own.outputs.values())), None)
 
-    def _about_inputs(self, call: Call) -> str | None:
-        """None if they agree."""
+    def _about_inputs(self, call: Call, output: str = "") -> str | None:
+        """None if they agree. `output` is how that departs."""
         for name in call.inputs:
             with contextlib.suppress(NotCompared):
                 if not self._step.input_agrees(call, name):
@@ -129,7 +129,7 @@ class Locator:
                     origin = (
                         f"which {maker.name} gave" if maker else f"made in {call.parent.name}" if call.parent else ""
                     )
-                    return f"Its input{f', {origin},' if origin else ''} is already {how}"
+                    return f"Its input{f', {origin},' if origin else ''} is already {'so' if how == output else how}"
         return None
 
     def _in_outputs(self) -> Iterator[TracedFault]:
@@ -138,8 +138,8 @@ class Locator:
             if not any(own.data for own in (call, *ancestors(call))) and self._about_inputs(call):
                 self._require_the_same_targets()
             name, compared = self._step.output(call)
-            inputs = self._about_inputs(call)
-            detail = f"{how_it_departs(compared)}. {inputs or 'Its inputs agree'}"
+            inputs = self._about_inputs(call, how := how_it_departs(compared))
+            detail = f"{how}. {inputs or 'Its inputs agree'}"
             source = call.source if inputs else call.definition or call.source
             yield self._fault(call.name, f"output {name}" if len(call.outputs) > 1 else "output", detail, source)
 

@@ -8,9 +8,9 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
-from shardbot_validator.tracing.parity.comparing import Comparison
+from shardbot_validator.tracing.parity.comparing import MOSTLY_ROUNDING, Comparison
 from shardbot_validator.tracing.parity.fitting import size
 from shardbot_validator.tracing.parity.notes import Call, Kept
 from shardbot_validator.tracing.parity.pairing import Paired, module_of
@@ -41,6 +41,8 @@ class History:
     """The initial weights that differ. If all that follows from them agrees, they only have another form."""
     reordered: set[str] = field(default_factory=set)
     """The modules whose weights the ranks hold in another order, or padded, as a fused projection may need."""
+    unsteady: dict[str, Any] = field(default_factory=dict)
+    """A mask of each weight's elements whose gradient has been mere rounding. Adam moves them by a full step."""
     trained: set[str] = field(default_factory=set)
     verified: set[str] = field(default_factory=set)
     """The trained parameters whose gradient or update agreed."""
@@ -155,7 +157,15 @@ class StepComparison:
         return self.paired.parameter("gradients" if name in self.paired.one.gradients else "after_backward", name)
 
     def update(self, name: str) -> Comparison:
-        return self.paired.parameter("updated", name, self._before.get(name))
+        compared = self.paired.parameter("updated", name, self._before.get(name))
+        return replace(compared, ignored=self.history.unsteady.get(name))
+
+    def _gradient_agrees(self, name: str, *, shares: bool) -> bool:
+        if not self.parameter_agrees(name, compared := self.gradient(name), shares=shares):
+            return False
+        if (unsteady := compared.unsteady()) is not None:
+            self.history.unsteady[name] = unsteady | self.history.unsteady.get(name, False)
+        return True
 
     def parameter_agrees(self, name: str, compared: Comparison, *, shares: bool) -> bool:
         """Raises NotCompared. A gradient that does not exist is zero."""
@@ -189,9 +199,7 @@ class StepComparison:
             if is_final and not any(name in step.gradients for step in self.paired.ranks):
                 self.history.rows[name].skipped["on several ranks, no optimizer gets its gradient"] += 1
             else:
-                gradient = self._try(
-                    name, lambda: self.parameter_agrees(name, self.gradient(name), shares=not is_final)
-                )
+                gradient = self._try(name, lambda: self._gradient_agrees(name, shares=not is_final))
         if name in one.updated:
             update = self._try(name, lambda: self.parameter_agrees(name, self.update(name), shares=False))
         if gradient == "departs" and update == "agrees":
@@ -202,7 +210,7 @@ class StepComparison:
         self.gradients += [name] if gradient == "departs" else []
         self.updates += [name] if update == "departs" else []
         self.history.trained.add(name)
-        if "agrees" in (gradient, update):
+        if gradient == "agrees" or (update == "agrees" and MOSTLY_ROUNDING not in self.history.rows[name].skipped):
             self.history.verified.add(name)
             self._are_gradients_verified = True
 
@@ -222,13 +230,14 @@ class StepComparison:
         calls = (call for call in self.paired.one.calls if id(call) in self._departing)
         return [call for call in calls if all(self._outcomes.get(id(own)) != "agrees" for own in ancestors(call))]
 
-    def _matters(self, model: Call) -> bool:
-        if not model.is_training and self._are_gradients_verified and any(c is model for c, _ in self.other_data):
+    def _matters(self, call: Call) -> bool:
+        model = [call, *ancestors(call)][-1]
+        if not model.is_training and self.history.verified and any(own is model for own, _ in self.other_data):
             return False  # Ranks often share out an evaluation as they please.
-        if not (model.is_training and self._are_gradients_verified):
+        if call is model and not (model.is_training and self._are_gradients_verified):
             return True
-        # A loss that is linear in the output hides an error in it from the gradients.
-        _, compared = self.output(model)
+        # Gradients may hide a plain error in an output: the loss may be linear in it, or their tolerance wide.
+        _, compared = self.output(call)
         return compared.replicas_differ or (compared.is_one_whole and compared.reordered_dim(padding=True) is None)
 
     @property
@@ -239,7 +248,7 @@ class StepComparison:
             self.history.odd[name]().replicas_differ for name in self.paired.one.initial if name in self.history.odd
         ):
             return True
-        return any(self._matters(call) for call in self.lasting if call.parent is None)
+        return any(map(self._matters, self.lasting))
 
     def excuse_the_rest(self) -> None:
         """For a step that does not depart."""

@@ -17,13 +17,13 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.nn.modules.module import register_module_forward_hook, register_module_parameter_registration_hook
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardbot_validator.internals import ops, running
 from shardbot_validator.protocol.report.findings import SourceLine
 from shardbot_validator.tracing.launching import Rank
-from shardbot_validator.tracing.lines import is_the_users, users_line
+from shardbot_validator.tracing.lines import frames, is_the_users, users_line
 from shardbot_validator.tracing.parity.models import Models, kind_of
 from shardbot_validator.tracing.parity.notes import Call, Draw, Kept, Step, Store, fingerprint, stored_of, write_step
 from shardbot_validator.tracing.parity.nudging import Nudger, adds_up
@@ -43,7 +43,8 @@ def _tensors_in(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[st
 
 
 def _definition(module: Any) -> SourceLine | None:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    forward = getattr(type(module), "forward", None)  # A scripted module's class has none.
+    code = forward and getattr(inspect.unwrap(forward), "__code__", None)
     return SourceLine(code.co_filename, code.co_firstlineno) if code and is_the_users(code.co_filename) else None
 
 
@@ -146,12 +147,13 @@ class Watcher:
 
     def _call(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._between_steps()
-        if self._is_off:
+        if self._is_off or (not self._running and any(map(running.infers_a_stages_shapes, frames()))):
             return original(module, *args, **kwargs)
         call = self._begin_call(module, args, kwargs)
         self._running.append((module, call))
         try:
-            result = original(module, *args, **kwargs)
+            with self._noting_what_is_declared(module, call):
+                result = original(module, *args, **kwargs)
         finally:
             self._running.pop()
         if call:
@@ -163,10 +165,16 @@ class Watcher:
                 self._step.used_at.setdefault(name, call.source)
         return result
 
-    def _after_forward(self, module: Any, args: Any, _: Any) -> None:
-        if self._running and self._running[-1][0] is module and (call := self._running[-1][1]):
+    def _noting_what_is_declared(self, module: Any, call: Call | None) -> contextlib.AbstractContextManager[Any]:
+        """A parallel style makes DTensors of a module's inputs in a hook, which ours follows."""
+        if not (call and any(isinstance(own, DTensor) for own in module.parameters(recurse=False))):
+            return contextlib.nullcontext()
+
+        def note(_: Any, args: Any) -> None:
             placed = {name: tensor for name, tensor in _tensors_in(args) if isinstance(tensor, DTensor)}
             call.declared = list(self._keep(placed).values())
+
+        return module.register_forward_pre_hook(note)  # type: ignore[no-any-return]
 
     def _backward(self, original: Callable[..., Any], /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         self._between_steps()
@@ -260,7 +268,6 @@ class Watcher:
                 torch.compiler.set_stance("force_eager"),
                 mock.patch.object(nn.Module, "__call__", watched_call),
                 mock.patch.object(torch.autograd, "backward", watched_backward),
-                register_module_forward_hook(self._after_forward),
                 register_module_parameter_registration_hook(self._on_registration),
                 register_optimizer_step_pre_hook(self._before_update),
                 register_optimizer_step_post_hook(self._after_update),
