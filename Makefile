@@ -51,5 +51,6 @@ bench: install
 	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.coverage --cases 192
 	$(BIN)/python -m benchmarks.trace
+	$(BIN)/python -m benchmarks.parity
 	$(BIN)/python -m benchmarks.deliveries
 	$(if $(TEST_FILE),$(BIN)/python -m benchmarks.xfails --test-file $(TEST_FILE))

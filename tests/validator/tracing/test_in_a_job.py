@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.experimental import register_sharding
 
@@ -21,6 +22,10 @@ def job(_):
         torch.cat([x, x], 1)
     with pytest.raises(NotChecked, match="no op ran on a DTensor"), trace():
         torch.ones(2).sum()
+    model = fully_shard(torch.nn.Linear(4, 4), mesh=mesh)
+    with pytest.raises(NotChecked, match=r"computes on plain tensors.*shardbot parity"), trace():
+        model(torch.randn(2, 4)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
 
     DTensor._op_dispatcher.sharding_propagator.op_single_dim_strategy_funcs.pop(torch.ops.aten.cumsum.default, None)
 
@@ -42,7 +47,7 @@ def test_every_rank_learns_the_first_wrong_op():
 
     (seen, op, rule, message), other = in_a_fork(launch, 600)
     assert other == (seen, op, rule, message)
-    assert seen.compared == {"aten.mul.Tensor": 1, "aten.sum.dim_IntList": 1}
+    assert seen.compared == {"aten.mul.Tensor": 3, "aten.sum.dim_IntList": 3}
     assert seen.not_compared == {"a tensor has more than 2,000 elements": {"aten.cat.default": 1}}
     assert (op, rule) == ("aten.cumsum.default", "S(0) -> S(0)")
     assert all(text in message for text in ("test_in_a_job.py:", "a = [", "def shards_any_dim", "MISMATCH"))

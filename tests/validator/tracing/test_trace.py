@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -51,12 +52,25 @@ def hazards(tmp_path_factory):
 
 
 def test_wrong_ops_come_in_the_order_of_the_run_and_rounding_is_none(hazards):
-    first, second = hazards.findings()
+    first, second, *_ = hazards.findings()
     assert (first["op"], first["rule"]) == ("hazards.scale_backward.default", "S(0) -> S(0)")
     assert (second["op"], hazards.status) == ("hazards.centre.default", 1)
     assert ("The first" in line_of(first), "The second" in line_of(second)) == (True, True)
     assert hazards.ops["aten.sum.default"]["correct"] >= 6
     assert hazards.ops["aten.cos.default"]["correct"] == 1  # It was compiled.
+
+
+def test_a_lost_write_differing_replicas_and_a_later_batch_are_findings(hazards):
+    _, _, lost, replicas, later = hazards.findings()
+    assert [line_of(found).split("# ")[1] for found in (lost, replicas, later)] == [
+        "The third.",
+        "The fourth.",
+        "The fifth.",
+    ]
+    assert (lost["op"], lost["rule"]) == ("aten.zero_.default", "S(0) -> R")
+    assert lost["detail"].startswith("a lost write: aten.select.int at hazards.py:")
+    assert (replicas["op"], replicas["detail"].split(":")[0]) == ("aten.exp.default", "replicas that differ")
+    assert hazards.ops[later["op"]]["correct"] == 39
 
 
 def test_a_repro_holds_the_scripts_own_op_and_nothing_else_of_it(hazards):
@@ -76,7 +90,9 @@ def test_what_was_not_compared_is_listed(hazards):
     assert reasons["aten.tanh.default"] == "not every rank of its mesh made the call"
     assert "random" in reasons["aten.bernoulli_.float"]
     assert "loss_parallel" in reasons["aten.nll_loss_backward.default"]
-    assert any("differs between ranks: aten.exp.default" in note for note in hazards.report["notes"])
+    assert "already differs between ranks" in reasons["aten.log1p.default"]
+    assert any(re.search(r"in step: .*aten.sign.default \(3\)", note) for note in hazards.report["notes"])
+    assert any(re.search(r"allowance for repeats: .*aten.detach.default \(\d+\)", n) for n in hazards.report["notes"])
 
 
 def test_an_error_is_told_beside_the_findings_and_no_process_is_left(hazards):
@@ -93,6 +109,21 @@ def test_a_script_that_hangs_is_ended_and_says_where(tmp_path):
     ran = trace(tmp_path, "--timeout", 5, script)
     assert ran.status == 3
     assert ran.report["undecided_because"] == "the script hangs, with no op for 5 s: rank 1 waits at hangs.py:3"
+
+
+def test_closing_the_terminal_leaves_no_process_and_no_notes(tmp_path):
+    (script := tmp_path / "waits.py").write_text("import os, time\nos.write(1, b'started\\n')\ntime.sleep(600)\n")
+    (scratch := tmp_path / "scratch").mkdir()
+    command = ["env", "--default-signal=HUP", f"TMPDIR={scratch}", sys.executable, "-m", "shardbot", "trace", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert [process.stdout.readline() for _ in range(2)] == [b"started\n"] * 2
+        below = psutil.Process(process.pid).children(recursive=True)
+        assert list(scratch.glob("shardbot-*"))
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(60) == 128 + signal.SIGHUP
+    assert len(below) == 3
+    assert not [own for own in psutil.wait_procs(below, 2)[1] if own.status() != "zombie"]
+    assert not list(scratch.glob("shardbot-*"))
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_FREE_CALLS = 1000
+_FREE_CALLS = 256
 _WITH_INDICES = 64
 _MOST_ELEMENTS = 1 << 28
 

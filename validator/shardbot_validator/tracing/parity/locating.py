@@ -139,7 +139,7 @@ class Locator:
                 self._require_the_same_targets()
             name, compared = self._step.output(call)
             inputs = self._about_inputs(call, how := how_it_departs(compared))
-            detail = f"{how}. {inputs or 'Its inputs agree'}"
+            detail = f"{how}. {inputs or 'No input of it departs'}"
             source = call.source if inputs else call.definition or call.source
             yield self._fault(call.name, f"output {name}" if len(call.outputs) > 1 else "output", detail, source)
 
