@@ -334,6 +334,19 @@ def positions_of_a_zigzag():
     train(lambda x: model(x, positions), data, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
 
 
+def labels_shifted_in_each_piece():
+    class WithItsLoss(Net):
+        def forward(self, x, labels):
+            return F.mse_loss(super().forward(x), labels)
+
+    model = DistributedDataParallel(WithItsLoss())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, _ in batches():
+        model(own(x, 1), labels=own(x, 1).roll(-1, 1) if WRONG else own(x.roll(-1, 1), 1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def routed_in_bfloat16():
     class Routed(nn.Module):
         def __init__(self):
@@ -361,7 +374,7 @@ def pipeline():
     stage = PipelineStage(model, RANK, RANKS, torch.device("cpu"))
     schedule = ScheduleGPipe(stage, 2, F.mse_loss, scale_grads=not (WRONG and RANKS > 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for x, y in batches():
+    for x, y in itertools.cycle(map(tuple, batches())):
         schedule.step(*[x] * (RANK == 0), target=y if RANK == RANKS - 1 else None)
         optimizer.step()
         optimizer.zero_grad()
@@ -401,6 +414,13 @@ def hidden_by_a_linear_loss():
     model.head = nn.Identity()
     model.after = lambda y: y + (RANKS if WRONG else 1)
     model(torch.randn(4, 8)).sum().backward()
+
+
+def a_share_in_inference():
+    model = by_hand(Net())
+    model.head, model.after = nn.Identity(), lambda y: y
+    with torch.no_grad():
+        model(torch.randn(4, 8))
 
 
 def needs_two_ranks():

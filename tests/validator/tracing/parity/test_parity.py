@@ -43,7 +43,8 @@ PLACED = {
     "a_loader_that_never_ends": ("head.bias", "gradient in step 4", "The loss already differs"),
     "padded_vocabulary": ("0.weight", "gradient in step 1", "The loss already differs"),
     "uneven_logits_and_tied_weights": ("0.weight", "gradient in step 1", "off by"),
-    "positions_of_a_zigzag": ("Positioned", "input in step 1", "the same piece on every rank"),
+    "positions_of_a_zigzag": ("Positioned", "input 1 in step 1", "the same piece on every rank"),
+    "labels_shifted_in_each_piece": ("WithItsLoss", "input labels in step 1", "permuted along dim 1"),
     "routed_in_bfloat16": ("net.dropout (Dropout)", "output in step 1", DOUBLE),
     "pipeline": ("3.0.bias", "gradient in step 1", "factor of 2"),
     "sharded_optimizer_by_hand": ("norm.weight", "updated value in step 1", "of the update"),
@@ -56,6 +57,7 @@ NOT_COMPARABLE = {
     "dropout_on_pieces": ("dropout (Dropout) draws other random numbers", "Set dropout to 0"),
     "shards_drawn_apart": ("up.weight starts from other random numbers", "from one seed and then shard it"),
     "never_the_same_twice": ("initial weights differ from run to run", "Seed each generator"),
+    "a_share_in_inference": ("no output of the model was compared", "each rank has a share of it"),
     "needs_two_ranks": ("the run on one rank fails: the script raises", "WORLD_SIZE=1"),
 }
 IN_CI = {

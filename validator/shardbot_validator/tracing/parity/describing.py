@@ -58,11 +58,15 @@ def _sample(expected: Any, actual: Any) -> str:
     return f"{values}, at {place}" if place else values
 
 
+def as_shares(compared: Comparison) -> Fit | None:
+    """If the ranks' values would be right once reduced."""
+    return next((fit for fit in compared.fits(shares=True) if fit.is_of_shares and fit.error <= compared.allowed), None)
+
+
 def _between_ranks(compared: Comparison) -> str:
-    for fit in compared.fits(shares=True):
-        if fit.is_of_shares and fit.error <= compared.allowed:
-            verb = "add up" if SUM in fit.placements else "average"
-            return f"one rank's share only: the ranks' values {verb} to the right one, and nothing has reduced them"
+    if fit := as_shares(compared):
+        verb = "add up" if SUM in fit.placements else "average"
+        return f"one rank's share only: the ranks' values {verb} to the right one, and nothing has reduced them"
     ranks = zip(compared.several, compared.held.tensors, strict=False)
     right = [str(rank) for rank, own in ranks if distance(compared.expected, own) <= compared.allowed]
     declared = ", though it is declared Replicate" if compared.replicas_differ else ""

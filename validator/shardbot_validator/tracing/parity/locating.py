@@ -9,6 +9,7 @@ from shardbot_validator.protocol.traced import TracedFault
 from shardbot_validator.tracing.lines import at
 from shardbot_validator.tracing.parity.comparing import Comparison
 from shardbot_validator.tracing.parity.describing import (
+    as_shares,
     differs_between_ranks,
     factor_of,
     how_it_departs,
@@ -60,6 +61,9 @@ class Locator:
         draws = (draw for paired in self._so_far for draw in paired.one.draws)
         return [draw for draw in draws if draw.values not in made and not draw.within]
 
+    def _other_data_draws(self) -> list[Draw]:
+        return [draw for draw in self._other_draws() if not draw.is_in_place]
+
     def _require_the_same_draws(self, calls: int) -> None:
         """In the step's modules, until that many calls had ended."""
         made = [{draw.values for draw in step.draws} for step in self._step.paired.ranks]
@@ -105,13 +109,20 @@ class Locator:
     def _in_data(self) -> Iterator[TracedFault]:
         for call, name in sorted(self._step.other_data, key=lambda data: not data[0].is_training)[:1]:
             compared = self._step.paired.tensor_of(call, "inputs", name)[0]
-            if not (compared.replicas_differ or is_one_piece_on_every_rank(compared)):
+            is_a_mistake = compared.replicas_differ or is_one_piece_on_every_rank(compared)
+            # Positions, a mask or labels that differ where the tokens agree are the script's own doing.
+            if not is_a_mistake and (self._other_data_draws() or not self._step.has_the_same_batch(call)):
                 shapes = (
                     f"{list(compared.held.tensors[0].shape)} on each rank, and {list(compared.expected.shape)} on one"
                 )
                 why = f"in step {self._step.number}, {call.name} gets other data{at(call.source)}, of shape {shapes}"
                 raise NotComparable(why, _SAME_DATA)
-            yield self._fault(call.name, "input", how_it_departs(compared), call.source)
+            yield self._fault(
+                call.name,
+                f"input {name}" if call.inputs.keys() - {name} else "input",
+                how_it_departs(compared),
+                call.source,
+            )
 
     def _maker_of(self, call: Call, name: str) -> Call | None:
         """The innermost module whose output is that input of the call."""
@@ -126,10 +137,9 @@ class Locator:
                 if not self._step.input_agrees(call, name):
                     how = how_it_departs(self._step.paired.tensor_of(call, "inputs", name)[0])
                     maker = self._maker_of(call, name)
-                    origin = (
-                        f"which {maker.name} gave" if maker else f"made in {call.parent.name}" if call.parent else ""
-                    )
-                    return f"Its input{f', {origin},' if origin else ''} is already {'so' if how == output else how}"
+                    origin = f", made in {call.parent.name}," if call.parent else ""
+                    origin = f", which {maker.name} gave," if maker else origin
+                    return f"Its input{origin} is already {'so' if how == output else how}"
         return None
 
     def _in_outputs(self) -> Iterator[TracedFault]:
@@ -145,7 +155,7 @@ class Locator:
 
     def _require_the_same_targets(self) -> None:
         """They reach the loss through no model, so only their random numbers can be seen to differ."""
-        for draw in (own for own in self._other_draws() if not own.is_in_place):
+        for draw in self._other_data_draws():
             raise NotComparable(f"the loss differs, after other random numbers were drawn{at(draw.source)}", _SAME_DATA)
 
     def _departing_loss(self) -> Comparison | None:
@@ -172,6 +182,15 @@ class Locator:
                 )
         return False
 
+    def _went_wrong_later(self, name: str) -> bool:
+        """Than backward, and not for want of a reduction."""
+        if self._was_right_after_backward(name, shares=False):
+            return True
+        with contextlib.suppress(NotCompared):
+            was_a_share = self._was_right_after_backward(name, shares=True)
+            return was_a_share and not differs_between_ranks(self._step.gradient(name))
+        return False
+
     def _in_a_gradient(self, name: str, loss: Comparison | None) -> TracedFault:
         compared, used_at = self._step.gradient(name), self._step.paired.ranks[0].used_at.get(name)
         used_at = used_at or self._one.used_at.get(name) or self._one.backward_at
@@ -180,7 +199,7 @@ class Locator:
         if lacking := [str(rank) for rank, kept in compared.several.items() if kept == [None]]:
             return self._fault(name, "gradient", f"there is none on rank {', '.join(lacking[:8])}", used_at)
         how = how_it_departs(compared)
-        if not how.startswith("one rank's share") and self._was_right_after_backward(name, shares=True):
+        if not as_shares(compared) and self._was_right_after_backward(name, shares=True):
             was = "It was right" if self._was_right_after_backward(name, shares=False) else "Each rank had its share"
             detail = f"{how}. {was} after backward, so look at what reduces, scales or clips it"
             return self._fault(name, "gradient", detail, self._one.updated_at or self._one.backward_at)
@@ -201,9 +220,7 @@ class Locator:
             self._require_the_same_targets()
         # Backward goes from the last parameter used to the first. Clipping then spreads one's error to all the others.
         used = {name: index for index, name in enumerate(self._one.used_at)}
-        names = sorted(
-            self._step.gradients, key=lambda n: (self._was_right_after_backward(n, shares=False), -used.get(n, -1))
-        )
+        names = sorted(self._step.gradients, key=lambda name: (self._went_wrong_later(name), -used.get(name, -1)))
         yield from (self._in_a_gradient(name, loss) for name in names)
 
     def _in_updates(self) -> Iterator[TracedFault]:

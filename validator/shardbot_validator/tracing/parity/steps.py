@@ -5,6 +5,7 @@ reaches the model's output, a gradient or an update, and only if no module aroun
 """
 
 import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -61,6 +62,7 @@ class StepComparison:
         self._before = dict(history.weights) | paired.one.initial
         history.weights = self._before | paired.one.updated
         self._is_batch_reordered = False
+        self._known: dict[object, bool] = {}
         self._outcomes: dict[int, Outcome] = {}
         self._departing: dict[int, str] = {}
         """For each such call, which of its outputs."""
@@ -89,11 +91,8 @@ class StepComparison:
 
     def _compare_initial_weights(self) -> None:
         for name in self.paired.one.initial:
-
-            def compared(name: str = name) -> Comparison:
-                return self.paired.parameter("initial", name)
-
-            if self._try(name, lambda: compared().agrees(shares=False)) == "departs":
+            compared = functools.partial(self.paired.parameter, "initial", name)
+            if self._try(name, lambda: compared().agrees(shares=False)) == "departs":  # noqa: B023
                 self.history.odd[name] = compared
                 if compared().reordered_dim(padding=True) is not None:
                     self.history.reordered.add(module_of(name))
@@ -114,7 +113,14 @@ class StepComparison:
         first, *others = self._forms(call, side, name)
 
         def is_right(form: Comparison) -> bool:
-            return form.agrees(shares=shares) or (in_any_order and form.reordered_dim(padding=False) is not None)
+            # All of a module's calls end to end make one comparison, whichever of them asks.
+            asked = (call.path, call.is_training) if form.one[1:] else id(call)
+            if (
+                key := (asked, side, name, tuple(form.several), len(form.one), shares, in_any_order)
+            ) not in self._known:
+                is_alike = form.agrees(shares=shares)
+                self._known[key] = is_alike or (in_any_order and form.reordered_dim(padding=False) is not None)
+            return self._known[key]
 
         if is_right(first):
             return True
@@ -130,24 +136,36 @@ class StepComparison:
         """Raises NotCompared."""
         return self._is_right(call, "inputs", name, shares=False, in_any_order=self._is_batch_reordered)
 
+    def has_the_same_batch(self, call: Call) -> bool:
+        """Whether a model's first input agrees, and is no mere mask."""
+        with contextlib.suppress(NotCompared):
+            batch = self.paired.tensor_of(call, "inputs", call.data[0])[0].expected
+            return self.input_agrees(call, call.data[0]) and bool(batch.unique().numel() > 2)
+        return False
+
     def _is_same_data(self, call: Call, name: str) -> bool:
         try:
-            if self._is_right(call, "inputs", name, shares=False, in_any_order=False):
+            if self.input_agrees(call, name):
                 return True
+            if self.has_the_same_batch(call):  # So this input must come in its order.
+                return False
             is_reordered = self._is_right(call, "inputs", name, shares=False, in_any_order=True)
         except NotCompared:
             return True  # Its outputs will tell.
         self._is_batch_reordered |= is_reordered
         return is_reordered
 
+    def _output_agrees(self, call: Call, name: str) -> bool:
+        agrees = functools.partial(self._is_right, call, "outputs", name, in_any_order=self._is_batch_reordered)
+        is_the_result = call.parent is None and not (self.paired.one.losses or self.history.trained)
+        if is_the_result and agrees(shares=True) and not agrees(shares=False):
+            raise NotCompared("each rank has a share of it, and no gradient shows whether the script adds them up")
+        return agrees(shares=True)
+
     def _compare_outputs(self, call: Call) -> Outcome:
         outcomes = set()
         for name in call.outputs:
-
-            def is_right(name: str = name) -> bool:
-                return self._is_right(call, "outputs", name, shares=True, in_any_order=self._is_batch_reordered)
-
-            outcomes.add(outcome := self._try(call.name, is_right))
+            outcomes.add(outcome := self._try(call.name, functools.partial(self._output_agrees, call, name)))
             if outcome == "departs":
                 self._departing.setdefault(id(call), name)
         return "departs" if "departs" in outcomes else "agrees" if "agrees" in outcomes else "unknown"
@@ -180,7 +198,7 @@ class StepComparison:
         is_reordered = module_of(name) in self.history.reordered
         if is_reordered and compared.reordered_dim(padding=True) is not None:
             return True
-        if (not compared.has_a_fitting_shape) if is_reordered else name in self.history.odd:
+        if name in self.history.odd and not (is_reordered and compared.has_a_fitting_shape):
             raise NotCompared(_OTHER_START)
         return False
 
@@ -244,11 +262,8 @@ class StepComparison:
     def departs(self) -> bool:
         if self.gradients or self.updates:
             return True
-        if any(
-            self.history.odd[name]().replicas_differ for name in self.paired.one.initial if name in self.history.odd
-        ):
-            return True
-        return any(map(self._matters, self.lasting))
+        odd = (compared() for name, compared in self.history.odd.items() if name in self.paired.one.initial)
+        return any(compared.replicas_differ for compared in odd) or any(map(self._matters, self.lasting))
 
     def excuse_the_rest(self) -> None:
         """For a step that does not depart."""

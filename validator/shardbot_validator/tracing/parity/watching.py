@@ -210,6 +210,11 @@ class Watcher:
         has_a_closure = any(map(callable, [*args[1:], *kwargs.values()]))  # Which makes the gradients.
         if has_a_closure and not self._optimizers and self._number < self._steps:
             self._note_gradients(optimizer)
+        # A pipeline's later stage never starts another step, since it waits for one that has stopped.
+        if not (self._optimizers or self._backwards) and self._number == self._steps - 1:
+            write_step(
+                self._rank.folder, self._number, dataclasses.replace(self._step, updated=self._keep(self._trained()))
+            )
 
     def _on_registration(self, module: Any, name: str, _: Any) -> None:
         if not self._running:
