@@ -47,14 +47,9 @@ class Block(nn.Module):
     def forward(self, x):
         x = x + self.dropout(self.attention(self.first(x)))
         hidden = F.gelu(self.up(self.second(x)))
-        if self.is_mistaken:  # Each rank sees only its own features, or only its own part of the batch.
-            local = hidden.to_local() if isinstance(hidden, DTensor) else hidden
-            local = local - local.mean(-1 if isinstance(hidden, DTensor) else 0, keepdim=True)
-            hidden = (
-                DTensor.from_local(local, hidden.device_mesh, hidden.placements)
-                if isinstance(hidden, DTensor)
-                else local
-            )
+        if self.is_mistaken:  # Each rank takes the mean of its own features only.
+            local = hidden.to_local()
+            hidden = DTensor.from_local(local - local.mean(-1, keepdim=True), hidden.device_mesh, hidden.placements)
         return x + self.down(hidden)
 
 

@@ -56,19 +56,6 @@ def _is_far(left: Any, right: Any) -> bool:
     return not torch.allclose(left.double(), right.double(), rtol=0, atol=allowed, equal_nan=True)
 
 
-def _of_differing_replicas(call: "Joined") -> NotCompared:
-    for (name, _), spread in zip(call.call.named_tensors, call.inputs, strict=True):
-        whole, *replicas = spread.wholes()
-        other = next((replica for replica in replicas if _is_far(whole, replica)), None)
-        if other is not None and spread.placements and _is_read(call.call, name):
-            values = "{} against {}".format(*evidence(whole, other))
-            placed = label(spread.placements)
-            return ReplicasDiffer(
-                call.rule, f"replicas that differ: its input `{name}` is {placed}, yet holds {values}"
-            )
-    return NotCompared("a replicated input already differs between ranks")
-
-
 @dataclass(frozen=True)
 class Joined:
     """A call, as the first rank to have made it and the other ranks of its meshes saw it."""
@@ -100,6 +87,19 @@ def _listed(labels: list[str]) -> str:
 
 def _arguments(note: Note) -> str:
     return repr([note.given, len(note.inputs), len(note.outputs)])
+
+
+def _of_differing_replicas(call: Joined) -> NotCompared:
+    for (name, _), spread in zip(call.call.named_tensors, call.inputs, strict=True):
+        whole, *replicas = spread.wholes()
+        other = next((replica for replica in replicas if _is_far(whole, replica)), None)
+        if other is not None and spread.placements and _is_read(call.call, name):
+            values = "{} against {}".format(*evidence(whole, other))
+            placed = label(spread.placements)
+            return ReplicasDiffer(
+                call.rule, f"replicas that differ: its input `{name}` is {placed}, yet holds {values}"
+            )
+    return NotCompared("a replicated input already differs between ranks")
 
 
 def _is_in_step(notes: dict[int, Note], ranks: set[int], tallies: dict[int, Tally]) -> bool:

@@ -368,6 +368,13 @@ def routed_in_bfloat16():
     train(model, batches(lambda tensor: tensor.bfloat16()))
 
 
+def diluted_in_bfloat16():
+    model = tensor_parallel(Net()).bfloat16()
+    model.down.register_forward_hook(lambda _, __, y: y * (RANKS if WRONG else 1))
+    model.after = lambda y: 1 + y / 100
+    train(model, batches(lambda tensor: tensor.bfloat16()))
+
+
 def pipeline():
     layers = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4)]
     model = nn.Sequential(*layers[RANK * 4 // RANKS :][: 4 // RANKS])
@@ -414,6 +421,13 @@ def hidden_by_a_linear_loss():
     model.head = nn.Identity()
     model.after = lambda y: y + (RANKS if WRONG else 1)
     model(torch.randn(4, 8)).sum().backward()
+
+
+def lost_in_bfloat16():
+    model = tensor_parallel(Net()).bfloat16()
+    model.down.register_forward_hook(lambda _, __, y: y + RANKS)
+    model.after = lambda y: 1 + y / 4096
+    train(model, batches(lambda tensor: tensor.bfloat16()))
 
 
 def a_share_in_inference():

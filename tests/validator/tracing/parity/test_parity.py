@@ -14,6 +14,8 @@ from shardbot_validator.checks.apart import in_a_fork, start_afresh
 from shardbot_validator.protocol.traced import MAX_TRACED_ELEMENTS, Launch
 from shardbot_validator.tracing.parity.runs import compare_with_one_rank
 
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+
 MISTAKES = Path(__file__).with_name("mistakes.py")
 SHARE, DOUBLE, HALF = "one rank's share only", "factor of 2, the number", "factor of 1/2"
 PLACED = {
@@ -46,6 +48,7 @@ PLACED = {
     "positions_of_a_zigzag": ("Positioned", "input 1 in step 1", "the same piece on every rank"),
     "labels_shifted_in_each_piece": ("WithItsLoss", "input labels in step 1", "permuted along dim 1"),
     "routed_in_bfloat16": ("net.dropout (Dropout)", "output in step 1", DOUBLE),
+    "diluted_in_bfloat16": ("down (Linear)", "output in step 1", DOUBLE),
     "pipeline": ("3.0.bias", "gradient in step 1", "factor of 2"),
     "sharded_optimizer_by_hand": ("norm.weight", "updated value in step 1", "of the update"),
     "only_a_backward": ("2.bias", "gradient in step 1", SHARE),
@@ -57,6 +60,7 @@ NOT_COMPARABLE = {
     "dropout_on_pieces": ("dropout (Dropout) draws other random numbers", "Set dropout to 0"),
     "shards_drawn_apart": ("up.weight starts from other random numbers", "from one seed and then shard it"),
     "never_the_same_twice": ("initial weights differ from run to run", "Seed each generator"),
+    "lost_in_bfloat16": ("the output of down (Linear) differs, to no visible effect", "Compare in float32"),
     "a_share_in_inference": ("no output of the model was compared", "each rank has a share of it"),
     "needs_two_ranks": ("the run on one rank fails: the script raises", "WORLD_SIZE=1"),
 }

@@ -22,6 +22,7 @@ _FEW_ELEMENTS = 64
 _TOO_LOOSE = 0.25
 """Of a tensor's norm. Agreeing within more than this says little."""
 _UNSTEADY = 0.1
+_SHARP = 1e-3
 MOSTLY_ROUNDING = "rounding alone could change it by a quarter"
 
 OnRanks = dict[int, list[Kept]]
@@ -160,6 +161,11 @@ class Comparison:
 
         one = list(map(stored_of, self.one))
         return all(one) and all(digests(own) == one for own in self.several.values())
+
+    @property
+    def is_sharp(self) -> bool:
+        """The tolerance is like float32's, and unlike bfloat16's."""
+        return self.allowed <= _SHARP * self.scale
 
     @property
     def replicas_differ(self) -> bool:

@@ -9,9 +9,6 @@ from shardbot_validator.protocol.placement import SUM, R
 from shardbot_validator.tracing.parity.comparing import Comparison
 from shardbot_validator.tracing.parity.fitting import Fit, distance, distinct, finite, size
 
-_EXACT = 1e-3
-"""Under a looser tolerance, any two large tensors of one distribution are alike once sorted."""
-
 
 def is_one_piece_on_every_rank(compared: Comparison) -> bool:
     """Though the pieces should differ, as when each rank draws its shard from the same seed."""
@@ -101,7 +98,8 @@ def how_it_departs(compared: Comparison) -> str:
     if not compared.before and (dim := compared.reordered_dim(padding=False)) is not None:
         return f"permuted along dim {dim}"
     in_order = (tensor.flatten().sort().values for tensor in (expected, fit.whole))
-    if compared.allowed < _EXACT * compared.scale and distance(*in_order) <= compared.allowed:
+    # Under a wide tolerance, any two large tensors of one distribution are alike once sorted.
+    if compared.is_sharp and distance(*in_order) <= compared.allowed:
         return "permuted: it has the right values in other places"
     joined = "" if set(fit.placements) == {R} else " once its pieces are joined"
     if not compared.scale:

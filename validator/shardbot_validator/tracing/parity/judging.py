@@ -15,6 +15,7 @@ from shardbot_validator.tracing.parity.replicas import faults_among_ranks
 from shardbot_validator.tracing.parity.steps import History, StepComparison
 
 _MOST_FAULTS = 4
+_IN_FLOAT32 = "Compare in float32."
 _NOT_REPEATABLE = (
     "the two runs cannot be compared: on one rank too, the script's {} differ from run to run. Seed each generator "
     "that it makes, and do not let it resume from its own checkpoint."
@@ -73,11 +74,15 @@ def _too_little(history: History, runs: Runs) -> str | None:
     if len(set(updates)) > 1:
         counts = f"{updates[0]} on one rank, and {min(updates[1:], key=lambda own: own == updates[0])} on several"
         return f"the two runs make a different number of steps: {counts}. Keep the global batch the same."
+    if history.in_doubt:
+        return (
+            f"rounding hides too much: the output of {history.in_doubt[0]} differs, to no visible effect. {_IN_FLOAT32}"
+        )
     # A few gradients are zero but for rounding, as that of attention's key bias is.
     unverified = sorted(history.trained - history.verified)
     left = [name for name in unverified if MOSTLY_ROUNDING not in history.rows[name].skipped]
     if 2 * (len(unverified) - len(left)) > len(history.trained):
-        return "rounding hides too much: it could change most gradients by a quarter. Compare in float32."
+        return f"rounding hides too much: it could change most gradients by a quarter. {_IN_FLOAT32}"
     # An output that agrees after an update vouches for the weights that could not be compared.
     if left and max(history.outputs_agreed_in, default=0) < 2:
         why = next(iter(history.rows[left[0]].skipped), "it was not seen")
@@ -115,9 +120,10 @@ def _departure(step: StepComparison, steps: list[Paired]) -> Traced:
     except NotComparable as why:
         faults = list(itertools.islice(faults_among_ranks(steps), 1))
         return _result(step.history, faults, str(why), [f"Besides, {why}"] if faults else [])
-    counts = {"modules' outputs": len(step.lasting), "gradients": len(step.gradients), "updates": len(step.updates)}
-    departing = ", ".join(f"{what}: {count}" for what, count in counts.items())
-    note = f"In all, these depart in step {step.number}, the last compared. {departing.capitalize()}."
+    note = (
+        f"Step {step.number} was the last compared. In it, {len(step.departing)} of the modules' outputs, "
+        f"{len(step.gradients)} of the gradients and {len(step.updates)} of the updates differ."
+    )
     return _result(step.history, faults, None if faults else "the runs differ, at no place that can be named", [note])
 
 

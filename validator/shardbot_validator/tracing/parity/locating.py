@@ -142,16 +142,27 @@ class Locator:
                     return f"Its input{origin} is already {'so' if how == output else how}"
         return None
 
+    def _in_an_output(self, call: Call) -> TracedFault:
+        name, compared = self._step.output(call)
+        inputs = self._about_inputs(call, how := how_it_departs(compared))
+        detail = f"{how}. {inputs or 'No input of it departs'}"
+        source = call.source if inputs else call.definition or call.source
+        return self._fault(call.name, f"output {name}" if len(call.outputs) > 1 else "output", detail, source)
+
     def _in_outputs(self) -> Iterator[TracedFault]:
         for call in self._step.lasting[:1]:
             self._require_the_same_draws(1 + next(i for i, own in enumerate(self._one.calls) if own is call))
             if not any(own.data for own in (call, *ancestors(call))) and self._about_inputs(call):
                 self._require_the_same_targets()
-            name, compared = self._step.output(call)
-            inputs = self._about_inputs(call, how := how_it_departs(compared))
-            detail = f"{how}. {inputs or 'No input of it departs'}"
-            source = call.source if inputs else call.definition or call.source
-            yield self._fault(call.name, f"output {name}" if len(call.outputs) > 1 else "output", detail, source)
+            yield self._in_an_output(call)
+
+    def _in_a_diluted_output(self, parameter: str) -> Iterator[TracedFault]:
+        """A wide tolerance may let the modules around a wrong output pass, until a gradient beside it gives it away."""
+        for call in self._step.departing:
+            is_beside = call.parent and (not call.parent.path or parameter.startswith(f"{call.parent.path}."))
+            if is_beside and call.path not in self._step.history.reordered and not self._step.output(call)[1].is_sharp:
+                yield self._in_an_output(call)
+                return
 
     def _require_the_same_targets(self) -> None:
         """They reach the loss through no model, so only their random numbers can be seen to differ."""
@@ -221,6 +232,8 @@ class Locator:
         # Backward goes from the last parameter used to the first. Clipping then spreads one's error to all the others.
         used = {name: index for index, name in enumerate(self._one.used_at)}
         names = sorted(self._step.gradients, key=lambda name: (self._went_wrong_later(name), -used.get(name, -1)))
+        if not self._went_wrong_later(names[0]):
+            yield from self._in_a_diluted_output(names[0])
         yield from (self._in_a_gradient(name, loss) for name in names)
 
     def _in_updates(self) -> Iterator[TracedFault]:

@@ -49,6 +49,8 @@ class History:
     """The trained parameters whose gradient or update agreed."""
     outputs_agreed_in: set[int] = field(default_factory=set)
     """The steps in which a model's did."""
+    in_doubt: list[str] = field(default_factory=list)
+    """The modules whose output differs plainly, where what follows agrees only within a wide tolerance."""
 
 
 def ancestors(call: Call) -> Iterator[Call]:
@@ -243,10 +245,17 @@ class StepComparison:
         return any(self._outcomes.get(id(call)) == "agrees" for call in calls)
 
     @property
+    def departing(self) -> list[Call]:
+        return [call for call in self.paired.one.calls if id(call) in self._departing]
+
+    @property
     def lasting(self) -> list[Call]:
         """The calls whose output departs, with no call around them that comes out right."""
-        calls = (call for call in self.paired.one.calls if id(call) in self._departing)
-        return [call for call in calls if all(self._outcomes.get(id(own)) != "agrees" for own in ancestors(call))]
+        return [c for c in self.departing if all(self._outcomes.get(id(own)) != "agrees" for own in ancestors(c))]
+
+    def _is_no_layout(self, call: Call) -> bool:
+        _, compared = self.output(call)
+        return compared.replicas_differ or (compared.is_one_whole and compared.reordered_dim(padding=True) is None)
 
     def _matters(self, call: Call) -> bool:
         model = [call, *ancestors(call)][-1]
@@ -255,8 +264,7 @@ class StepComparison:
         if call is model and not (model.is_training and self._are_gradients_verified):
             return True
         # Gradients may hide a plain error in an output: the loss may be linear in it, or their tolerance wide.
-        _, compared = self.output(call)
-        return compared.replicas_differ or (compared.is_one_whole and compared.reordered_dim(padding=True) is None)
+        return self._is_no_layout(call)
 
     @property
     def departs(self) -> bool:
@@ -268,5 +276,9 @@ class StepComparison:
     def excuse_the_rest(self) -> None:
         """For a step that does not depart."""
         odd = (name for name in self.paired.one.initial if name in self.history.odd)
-        for name in (*odd, *(call.name for call in self.paired.one.calls if id(call) in self._departing)):
+        for name in (*odd, *(call.name for call in self.departing)):
             self.history.rows[name].skipped[_MADE_GOOD] += 1
+        in_training = (call for call in self.departing if call.is_training)
+        self.history.in_doubt += [
+            c.name for c in in_training if not self.output(c)[1].is_sharp and self._is_no_layout(c)
+        ]
