@@ -23,7 +23,7 @@ _TOO_LOOSE = 0.25
 """Of a tensor's norm. Agreeing within more than this says little."""
 _UNSTEADY = 0.1
 _SHARP = 1e-3
-MOSTLY_ROUNDING = "rounding alone could change it by a quarter"
+MOSTLY_ROUNDING = "rounding alone could change the values by a quarter"
 
 OnRanks = dict[int, list[Kept]]
 """For each rank, one tensor, or the micro-batches that make it up."""

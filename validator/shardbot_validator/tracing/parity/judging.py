@@ -46,25 +46,22 @@ def _paired(runs: Runs, store: Store) -> list[Paired]:
     ]
 
 
+def _beginning(step: Step) -> dict[str, object]:
+    """What no nudge can have changed. Later data and draws may be samples from what the model computed."""
+    return {
+        "initial weights": [stored_of(kept) for kept in step.initial.values()],
+        "data": next((stored_of(call.inputs[call.data[0]]) for call in step.calls if call.data), None),
+        "random numbers": [draw.values for draw in step.draws if not draw.calls_before and not draw.within],
+    }
+
+
 def _not_repeatable(runs: Runs) -> str | None:
     """The nudged runs would then excuse any difference."""
-
-    def weights(step: Step) -> list[object]:
-        return [stored_of(kept) for kept in step.initial.values()]
-
-    def data(step: Step) -> list[object]:
-        return [stored_of(call.inputs[name]) for call in step.calls if call.data for name in call.data[:1]][:1]
-
-    for steps in runs.nudged:
-        for what, of in (("initial weights", weights), ("data", data), ("random numbers", _first_draws)):
-            if runs.one and steps and of(runs.one[0]) != of(steps[0]):
+    for first, again in ((runs.one[0], steps[0]) for steps in runs.nudged if runs.one and steps):
+        for what, values in _beginning(first).items():
+            if values != _beginning(again)[what]:
                 return _NOT_REPEATABLE.format(what)
     return None
-
-
-def _first_draws(step: Step) -> list[object]:
-    """Later ones may be samples from what the model computed."""
-    return [draw.values for draw in step.draws if not draw.calls_before and not draw.within]
 
 
 def _too_little(history: History, runs: Runs) -> str | None:
