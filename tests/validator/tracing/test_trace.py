@@ -91,7 +91,7 @@ def test_what_was_not_compared_is_listed(hazards):
     assert "random" in reasons["aten.bernoulli_.float"]
     assert "loss_parallel" in reasons["aten.nll_loss_backward.default"]
     assert "already differs between ranks" in reasons["aten.log1p.default"]
-    assert "in step" in reasons["aten.sign.default"]
+    assert any(re.search(r"in step: .*aten.sign.default \(2\)", note) for note in hazards.report["notes"])
     assert any(re.search(r"allowance for repeats: .*aten.detach.default \(\d+\)", n) for n in hazards.report["notes"])
 
 
