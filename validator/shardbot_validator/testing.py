@@ -87,7 +87,7 @@ class Trace:
     """What `trace` saw. It is filled in as the block ends."""
 
     compared: dict[str, int] = field(default_factory=dict)
-    """The number of distinct calls, by op."""
+    """The number of calls, by op."""
     not_compared: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each reason, the same."""
 
@@ -121,7 +121,7 @@ def _analysed_by_the_first_rank(folder: Path) -> Traced:
 
 @contextlib.contextmanager
 def trace(*, max_elements: int = MAX_TRACED_ELEMENTS) -> Iterator[Trace]:
-    """Compares each distinct DTensor call in the block, forward and backward, with the plain op.
+    """Compares the DTensor calls in the block, forward and backward, with the plain op.
 
     Every rank must enter it, and leave it before the process group is destroyed. Calls on a tensor of more than
     `max_elements` are skipped. As the block ends, every rank raises ShardingError for the first wrong op, or NotChecked

@@ -65,7 +65,9 @@ class Observer:
         return noted
 
     def on_a_rank(self) -> contextlib.AbstractContextManager[Any]:
-        return Watching(self._call, lambda: None)
+        return Watching(
+            lambda op, args, kwargs, on_dtensors: self._call(op, args, kwargs) if on_dtensors else op(*args, **kwargs)
+        )
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
