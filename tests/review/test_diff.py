@@ -40,7 +40,7 @@ def test_a_wrong_rule_in_the_working_tree_blocks_with_a_repro_that_fails_only_th
     assert len({own["id"] for own in ran.findings(blocking=True, op="aten.amin.default")}) == 1
     assert "actual = torch.amin(dist_a" in tests.read_text()
     done = run_script(tests.read_text(), checkout)
-    assert (done.returncode, "are not close!" in done.stderr, "Ran 1 test" in done.stderr) == (1, True, True)
+    assert (done.returncode, "are not close!" in done.stderr, "FAILED" in done.stderr) == (1, True, True)
     assert (TORCH.parent / MATH_OPS).read_bytes() == installed
 
 

@@ -36,7 +36,8 @@ def test_faults_of_the_release_are_found_and_attention_is_checked_with_no_gpu():
         ("aten.slice.Tensor", "a write through the view does not reach its base"),
         ("aten.topk.default", "wrong shape on a warm sharding cache"),
     } <= found
-    assert ran.findings(op="aten.cumsum.default", kind="missing", rule="P(sum) -> P(sum)") == []  # Not with dtype=int.
+    [linear] = ran.findings(op="aten.cumsum.default", kind="missing", rule="P(sum) -> P(sum)")
+    assert "no dtype=" in linear["condition"]
     attention = ran.ops["aten._scaled_dot_product_flash_attention.default"]
     assert (attention["not_checked"], attention["stood_in"], attention["correct"] > 0) == (None, True, True)
     assert "stood in for CUDA's in aten._scaled_dot_product_flash_attention." in " ".join(ran.stdout.split())

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -29,7 +30,8 @@ def test_each_save_is_answered_and_an_interrupt_leaves_nothing(tmp_path):
     options = ["--repo", checkout.root, "--base", "HEAD", "--budget", "1", "--incorrect-only", "--json", out]
     command = [sys.executable, "-m", "shardbot", "diff", "--watch", *options]
     env = os.environ | {"TMPDIR": str(scratch)}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as watching:
+    heeds_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True, preexec_fn=heeds_ctrl_c) as watching:
         try:
             assert any(found["blocking"] for found in answer("fail")["findings"])
             checkout.edit(MATH_OPS, WRONG_AMIN, "aten.amin.default: (")

@@ -15,7 +15,7 @@ from shardbot_validator.checks.ranks import Threads
 from shardbot_validator.checks.regression_test import write_test
 from shardbot_validator.checks.shrinking import shrink
 from shardbot_validator.checks.witnesses import witness
-from shardbot_validator.internals import dtensor, observing
+from shardbot_validator.internals import dtensor, observing, sharing
 from shardbot_validator.internals.ops import decompositions
 from shardbot_validator.protocol.report.findings import Decision, Move
 from shardbot_validator.protocol.results import Symptom
@@ -104,6 +104,7 @@ def test_the_op_at_which_a_backward_pass_stops_is_named(monkeypatch):
     stored = [case(aten.tanh.default, ["S(0)"], self=MATRIX).stored()]
     assert lacking_rules(stored, False) == [None]
     backward = aten.tanh_backward.default
+    sharing.forget_all_but("")  # An earlier test may have turned the sharing on.
     for table in [*dtensor.rule_tables().values(), decompositions()]:
         monkeypatch.delitem(table, backward, raising=False)
     assert lacking_rules(stored, False) == [str(backward)]

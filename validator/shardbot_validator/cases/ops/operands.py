@@ -115,7 +115,10 @@ def shapes(call: Call, rng: random.Random) -> dict[str, Change]:
         options += [(index, new) for new in (shape[1:], [2, *shape], [1, *shape], [*shape, 1], [])]
         for dim, size in enumerate(shape):
             options += [(index, [*shape[:dim], new, *shape[dim + 1 :]]) for new in (1, 2, size + 2) if new != size]
-    return {f"{index} as {shape}": one(index, shape) for index, shape in rng.sample(options, len(options))}
+    rng.shuffle(options)
+    # The commonest of them goes first: a later operand broadcasts along one dim.
+    broadcasts = [(at, new) for at, new in options if at and len(new) == call.tensors[at].ndim and 1 in new]
+    return {f"{index} as {shape}": one(index, shape) for index, shape in [*broadcasts[:1], *options]}
 
 
 def optional_tensor(call: Call, name: str) -> dict[str, Change]:
