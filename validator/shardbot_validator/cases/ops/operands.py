@@ -101,6 +101,12 @@ def windows(call: Call) -> dict[str, Change]:
     return {"tiled": _tiled} if {"stride", "padding"} <= set(call.parameters) else {}
 
 
+def _broadcast_in_a_square(call: Call, rng: random.Random) -> Call:
+    """Only where all sizes are equal does a rule that aligns the wrong dims raise nothing."""
+    square = _square(call, rng)
+    return square.with_tensors(tensor[0].clone() if at == 1 else tensor for at, tensor in enumerate(square.tensors))
+
+
 def shapes(call: Call, rng: random.Random) -> dict[str, Change]:
     """Of one operand alone: broadcasting, unequal lengths, a size-1 dim, another rank."""
 
@@ -115,10 +121,9 @@ def shapes(call: Call, rng: random.Random) -> dict[str, Change]:
         options += [(index, new) for new in (shape[1:], [2, *shape], [1, *shape], [*shape, 1], [])]
         for dim, size in enumerate(shape):
             options += [(index, [*shape[:dim], new, *shape[dim + 1 :]]) for new in (1, 2, size + 2) if new != size]
-    rng.shuffle(options)
-    # The commonest of them goes first: a later operand broadcasts along one dim.
-    broadcasts = [(at, new) for at, new in options if at and len(new) == call.tensors[at].ndim and 1 in new]
-    return {f"{index} as {shape}": one(index, shape) for index, shape in [*broadcasts[:1], *options]}
+    changes = {f"{index} as {shape}": one(index, shape) for index, shape in rng.sample(options, len(options))}
+    can_broadcast = len(call.tensors) > 1 and call.tensors[1].ndim > 1
+    return ({"square, and 1 broadcast": _broadcast_in_a_square} if can_broadcast else {}) | changes
 
 
 def optional_tensor(call: Call, name: str) -> dict[str, Change]:
