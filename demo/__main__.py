@@ -76,7 +76,7 @@ def play(folder):
     settings = {"mode": "blocking", "sandbox": "off" if problem else "on", "budget": 10}
     with StandIn(checkout.root) as github, Service(github, folder / "bot", **settings) as bot:
         step("Opening a PR that reduces amin across ranks with max, and changes the rules of four more ops")
-        console.print("The first run on a machine takes a few minutes, because it records OpInfo's calls.")
+        console.print("This takes a minute or two.")
         make_mistakes(checkout)
         number = github.open_pull(head := checkout.commit("Change some rules"))
         comment = show_result(bot, number, head, expected="failure")
