@@ -191,9 +191,9 @@ def registered(function, rule):
     return op
 
 
-def blocking_faults(op, given, count=CASES):
+def blocking_faults(op, given):
     ranks = Threads("cpu")
-    cases = (case for case in planned(op, Call(op, {"x": MATRIX, **given}), count=count) if case.mesh.ndim == 1)
+    cases = (case for case in planned(op, Call(op, {"x": MATRIX, **given}), count=CASES) if case.mesh.ndim == 1)
     for case, judgement in ((case, judge(case, ranks)) for case in cases):
         assert judgement.status != "no result", judgement.problem
         if judgement.status == "incorrect" and not (judgement.needs or judgement.excuse):
@@ -202,7 +202,7 @@ def blocking_faults(op, given, count=CASES):
 
 @pytest.mark.parametrize(("function", "given", "bad", "fixed"), CORPUS.values(), ids=CORPUS)
 def test_a_bad_rule_is_caught_and_its_fix_passes(function, given, bad, fixed):
-    assert next(blocking_faults(registered(function, bad), {"dim": 0, **given}, 3 * CASES), None)
+    assert next(blocking_faults(registered(function, bad), {"dim": 0, **given}), None)
     assert [found.rule for _, found in blocking_faults(registered(function, fixed), {"dim": 0, **given})] == []
 
 

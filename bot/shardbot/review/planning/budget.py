@@ -61,8 +61,7 @@ class _Turns:
     @property
     def milliseconds(self) -> float:
         """Of its next step."""
-        reaches = self.seen.executed_an_edit or self.target.needs_no_line
-        return self.target.milliseconds(self.taken, reaches_the_change=reaches)
+        return self.target.milliseconds(self.taken, self.seen)
 
     def take(self, chosen: Round) -> float:
         start = chosen[self.target].start if self.target in chosen else self.taken

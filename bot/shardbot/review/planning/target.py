@@ -7,7 +7,7 @@ from shardbot_validator.protocol.subjects import is_op
 
 _PLANNING_MILLISECONDS = 200
 _SHARE_OF_A_FIRST_DECISION, _SHARE_OF_A_DECISION = 0.6, 0.4
-"""Of a case's cost on both trees. Later decisions reuse the costs of redistribution that earlier ones found."""
+"""Of a case's cost on both trees. The first allows for a glance, in which little is reused, or for values at head."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,12 +34,12 @@ class Target:
         spares_nothing = self.is_a_scout or (self.runs_values and workload.is_derived)
         return is_op(self.subject.name) and not (spares_nothing or workload.needs_cuda)
 
-    def milliseconds(self, start: int, *, reaches_the_change: bool) -> float:
+    def milliseconds(self, start: int, seen: "Seen") -> float:
         """Roughly, for the step from `start`. The base runs only the cases in which it may differ."""
         workload = self.subject.workload
-        share = 0.5 if self.is_a_scout and not reaches_the_change else 1
-        if self.is_asked_first:
-            share = _SHARE_OF_A_DECISION if start else _SHARE_OF_A_FIRST_DECISION
+        share = 0.5 if self.is_a_scout and not seen.executed_an_edit else 1
+        if self.is_asked_first and not seen.decides_differently:
+            share = _SHARE_OF_A_DECISION if start and not self.runs_values else _SHARE_OF_A_FIRST_DECISION
         begins_the_plan = is_op(self.subject.name) and start == workload.step  # The first step is a glance.
         return share * workload.step * workload.milliseconds + _PLANNING_MILLISECONDS * begins_the_plan
 

@@ -13,6 +13,9 @@ from shardbot_validator.protocol.results import Cases, Plan
 from shardbot_validator.protocol.subjects import is_op
 from shardbot_validator.protocol.tasks import FindMissing
 
+_MOST_PLANNED_FOR_IT = 3
+"""Of the ops whose whole plan has not been made yet."""
+
 
 def _has_run_enough(target: Target, own: SubjectResults | None) -> bool:
     is_long_enough = own and not own.why_incomplete and 0 < min(own.planned, ENOUGH_FOR_A_REPORT) <= own.ran
@@ -35,6 +38,8 @@ def _search(checker: Checker, plan: Cases) -> None:
 def find_missing_rules(checker: Checker, targets: list[Target]) -> None:
     """A rule must hold on every call of the whole plan, though less of it may have run."""
     chosen = [target for target in targets if _has_run_enough(target, checker.by_subject.get(target.subject.name))]
+    samples = [own for own in chosen if (it := checker.by_subject[own.subject.name]).ran < it.planned]
+    chosen = [own for own in chosen if own not in samples[_MOST_PLANNED_FOR_IT:]]
     plans = plans_of(whole(chosen), checker.planner)
     longer = [t.subject for t in chosen if t.subject.cases_once_registered > t.subject.workload.cases]
     plans |= checker.planner.plan({subject.name: subject.cases_once_registered for subject in longer})

@@ -102,8 +102,8 @@ def windows(call: Call) -> dict[str, Change]:
 
 
 def _broadcast_in_a_square(call: Call, rng: random.Random) -> Call:
-    """Only where all sizes are equal does a rule that aligns the wrong dims raise nothing."""
-    square = _square(call, rng)
+    """A piece of one row fits any other, so a rule that aligns the wrong dims raises nothing."""
+    square = with_size(_square(call, rng), 4, 2, rng)
     return square.with_tensors(tensor[0].clone() if at == 1 else tensor for at, tensor in enumerate(square.tensors))
 
 
