@@ -1,7 +1,7 @@
-"""What one case costs, beside what DTensor alone must spend on it: `python -m benchmarks.floor`.
+"""What one case and one decision cost, beside what DTensor alone must spend: `python -m benchmarks.floor`.
 
 The floor is one uncached propagation and each rank's kernel, with the plain kernel to compare with. It is measured on
-a fake process group, whose collectives cost nothing.
+a fake process group, whose collectives cost nothing. A decision's floor is that propagation alone.
 """
 
 import itertools
@@ -10,10 +10,12 @@ import time
 import torch
 from torch.distributed.tensor import DTensor, init_device_mesh
 
+from shardbot_validator.cases import planning
 from shardbot_validator.cases.ops.calls import Call
 from shardbot_validator.cases.ops.placing import op_cases
 from shardbot_validator.cases.ops.selection import Selector
 from shardbot_validator.checks import harness
+from shardbot_validator.checks.deciding import decide
 from shardbot_validator.checks.judging import judge
 from shardbot_validator.checks.ranks import Threads
 from shardbot_validator.internals import dtensor, sharing
@@ -30,17 +32,20 @@ SAMPLES = [
 ]
 
 
-def floor_seconds(case, mesh) -> float:
+def floor_seconds(case, mesh) -> tuple[float, float]:
+    """Of the case, and of its decision."""
     call, wholes = case.program.call, list(case.program.inputs.values())
     placed = [
         DTensor.from_local(pieces[0], mesh, [dtensor.to_torch(placement)], shape=whole.shape, stride=whole.stride())
         for whole, pieces, (placement,) in zip(wholes, case.pieces, case.placements, strict=True)
     ]
     dtensor.clear_caches()
-    started = time.process_time()
+    seconds = []
     for tensors in (placed, placed, wholes):  # The second rank finds the propagation cached.
+        started = time.process_time()
         call.run(tensors)
-    return time.process_time() - started
+        seconds.append(time.process_time() - started)
+    return sum(seconds), seconds[0] - seconds[1]
 
 
 def main() -> None:
@@ -61,8 +66,14 @@ def main() -> None:
     ranks, started = Threads("cpu"), time.process_time()
     for case in floors:
         judge(case, ranks)
-    ours, floor = (1000 * seconds / len(floors) for seconds in (time.process_time() - started, sum(floors.values())))
-    print(f"A case costs {ours:.1f} ms, {ours / floor:.2f} times the floor of {floor:.1f} ms ({len(floors)} cases).")
+    running, started = time.process_time() - started, time.process_time()
+    batch = [planning.store(op, own) for op, own in itertools.groupby(floors, lambda case: case.subject)]
+    decide(batch, [], speed_ups=True, infers_shapes=False)
+    for at, (what, seconds) in enumerate({"case": running, "decision": time.process_time() - started}.items()):
+        ours, floor = (1000 * own / len(floors) for own in (seconds, sum(both[at] for both in floors.values())))
+        print(
+            f"A {what} costs {ours:.1f} ms, {ours / floor:.2f} times the floor of {floor:.1f} ms ({len(floors)} cases)."
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from shardbot.review.planning.budget import whole_in_two, within_budget
+from shardbot.review.planning.budget import in_part, whole_in_two, within_budget
 from shardbot.review.planning.subjects import Origin, Subject
 from shardbot.review.planning.target import Seen, Target
 from shardbot_validator.protocol.subjects import Workload
@@ -84,3 +84,8 @@ def test_a_named_op_runs_its_whole_plan_unless_its_start_has_settled_it():
     own = targets(2)
     progress = Progress({"aten.op0.default": HITS, "aten.op1.default": Seen(plan_length=192)})
     assert list(whole_in_two(own, progress)) == [dict.fromkeys(own, range(192)), {own[0]: range(192, 2400)}]
+
+
+def test_the_parts_of_a_review_hold_each_target_once_and_a_scout_with_its_leader():
+    own = [*targets(3, is_a_scout=True), *targets(2, "aten.like{}.out", is_a_scout=True, like="aten.op1.default")]
+    assert [in_part(own, (at, 2)) for at in range(2)] == [[own[0], own[2]], [own[1], *own[3:]]]

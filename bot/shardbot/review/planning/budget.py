@@ -174,6 +174,8 @@ def whole_in_two(targets: list[Target], progress: Progress | None = None) -> Ite
 
 
 def in_part(targets: list[Target], part: tuple[int, int]) -> list[Target]:
+    """A scout stays with the one whose findings it follows."""
     index, parts = part
-    mine = set(sorted(target.subject.name for target in targets)[index::parts])
-    return [target for target in targets if target.subject.name in mine]
+    names = {own: own.like if own.is_a_scout and own.like else own.subject.name for own in targets}
+    mine = set(sorted(set(names.values()))[index::parts])
+    return [target for target in targets if names[target] in mine]
