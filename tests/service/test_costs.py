@@ -2,8 +2,10 @@
 
 import random
 
+import pytest
+
 from tests.gate.any_order.routes import App, in_process
-from tests.service.pulls import script_files, scripted_service
+from tests.service.pulls import scripted_service
 from tests.standin.ghstack import Ghstack
 
 STACK = 5
@@ -19,16 +21,21 @@ def requests_since(github, start):
     return len(made)
 
 
-def test_pushing_a_stack_costs_ten_requests_a_pr(github, bot):
-    stack = Ghstack(github)
-    numbers = [stack.add(script_files()) for _ in range(STACK)]
-    for top_first in (True, False, True):
-        start = len(github.exchanges)
-        for number in numbers:
-            stack.amend(number, script_files())
-        stack.submit(top_first=top_first)
-        assert bot.check(stack.head(numbers[-1]))["conclusion"] == "success"
-        assert requests_since(github, start) <= 10 * STACK + ONCE
+@pytest.mark.parametrize("seed", range(6))
+def test_pushing_a_stack_costs_ten_requests_a_pr(seed, tmp_path):
+    """The cost depends on the order of the jobs, so a seed sets that order, and not the machine's load."""
+    with in_process():
+        app = App(random.Random(seed), tmp_path)
+        stack = Ghstack(app.github)
+        numbers = [stack.add({}) for _ in range(STACK)]
+        for push, top_first in enumerate((True, False, True)):
+            app.github.requests = 0
+            for number in numbers:
+                stack.amend(number, {f"torch/distributed/tensor/{number}_{push}.py": "right"})
+            stack.submit(top_first=top_first)
+            app.drain(reviews=True)
+            assert app.github.checks_on(stack.head(numbers[-1]))[-1]["conclusion"] == "success"
+            assert app.github.requests + STACK <= 10 * STACK  # A real review also asks for its files' sizes.
 
 
 def cost_of_a_stack(size, folder):

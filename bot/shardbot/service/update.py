@@ -71,7 +71,7 @@ class _Updating:
         pull = asked.listed if is_new else self._as_last_read() if asked.by_neighbour and not resumed else None
         pull = pull or self.client.pull_or_merge_group(tracked.name)
         requests = store.open_requests(tracked)
-        self._pin(pull, again=bool(requests) or self.stack.is_in_doubt())
+        self._pin(pull, again=bool(requests))
         self._end_reviews()
         state = self._state(pull)
         for waiting in requests:
@@ -97,11 +97,18 @@ class _Updating:
         reopens = self.tracked.status != "pending" and self.stack.below().pending
         return None if reopens or self.tracked.number is None else self.tracked.as_read
 
+    def _has_another_stack(self, pull: Pull | None) -> bool:
+        """Most doubts are only a lower PR whose own push is still in the queue."""
+        if pull is None or pull.state != "open" or not self.stack.is_in_doubt():
+            return False
+        landing = self.coordinator.mirror(self.tracked.repository).stack(pull)
+        return (landing.lower, landing.commits) != (self.tracked.lower, self.tracked.landing)
+
     def _pin(self, pull: Pull | None, *, again: bool) -> None:
         """Settle which commits the PR stands for, and which PRs lie below it."""
         tracked, fingerprint = self.tracked, pull.fingerprint if pull else ""
         tracked.as_read = pull
-        if fingerprint == tracked.fingerprint and not again:
+        if fingerprint == tracked.fingerprint and not again and not self._has_another_stack(pull):
             return
         is_open = pull is not None and pull.state == "open"
         pinned = self.coordinator.mirror(tracked.repository).pin(pull) if pull and is_open else Pinned()
