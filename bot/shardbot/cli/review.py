@@ -44,6 +44,7 @@ _WRITERS: dict[str, Callable[[Report], str]] = {
     "html": render_page,
     "tests": render_tests,
 }
+_FROM_THE_TERMINAL = (signal.SIGHUP, signal.SIGQUIT)
 _POSITIVE = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -123,13 +124,20 @@ def _options(given: dict[str, Any], ops: tuple[str, ...]) -> Options:
     return Options(ops=ops, **{option.name: given[option.name] for option in fields(Options) if option.name in given})
 
 
+def _unwind(number: int, _: object) -> NoReturn:
+    """Validators and scripts have sessions of their own, which no signal reaches: unwinding is what ends them."""
+    for own in _FROM_THE_TERMINAL:
+        signal.signal(own, signal.SIG_IGN)  # A terminal that closes sends one, and its shell another.
+    sys.exit(128 + number)
+
+
 @contextlib.contextmanager
 def open_host(given: dict[str, Any]) -> Iterator[Host]:
     level = logging.ERROR if given["quiet"] else max(logging.DEBUG, logging.WARNING - 10 * given["verbose"])
     logging.basicConfig(level=level, format="%(levelname)s %(message)s")
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwinds, and so ends the validators.
-        if signal.getsignal(ending) != signal.SIG_IGN:
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    for ending in (signal.SIGTERM, *_FROM_THE_TERMINAL):
+        if signal.getsignal(ending) != signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(ending, _unwind)
     console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     stages: dict[str, TaskID] = {}

@@ -1,6 +1,5 @@
 """`shardbot parity` and `shardbot trace`."""
 
-import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +10,6 @@ import click
 from shardbot.cli.review import check_outputs, finish, open_host, with_output_options
 from shardbot.review.trace import watch_script
 from shardbot_validator.protocol.traced import MAX_TRACED_ELEMENTS, Launch
-
-_FROM_THE_TERMINAL = (signal.SIGHUP, signal.SIGQUIT)
 
 
 def _command_on_a_script(*, fewest_ranks: int) -> Callable[[Callable[..., None]], click.Command]:
@@ -49,21 +46,11 @@ def _command_on_a_script(*, fewest_ranks: int) -> Callable[[Callable[..., None]]
     return decorate
 
 
-def _unwind(number: int, _: object) -> NoReturn:
-    """The script has a session of its own, so the terminal's signals do not reach it: unwinding is what ends it."""
-    for own in _FROM_THE_TERMINAL:
-        signal.signal(own, signal.SIG_IGN)  # A terminal that closes sends one, and its shell another.
-    sys.exit(128 + number)
-
-
 def _watch(command: Literal["trace", "parity"], given: dict[str, Any]) -> NoReturn:
     check_outputs(given)
     given |= {"jobs": None, "incorrect_only": True}
     limits = {name: given[name] for name in ("world_size", "max_elements", "timeout", "steps") if name in given}
     launch = Launch(command=command, script=[str(given["script"]), *given["arguments"]], **limits)
-    for number in _FROM_THE_TERMINAL:
-        if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
-            signal.signal(number, _unwind)
     with open_host(given) as host:
         report = watch_script(launch, host)
     finish(report, given)
