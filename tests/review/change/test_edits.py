@@ -109,3 +109,15 @@ def test_a_deleted_function_that_only_fsdp_calls_is_not_dead():
     caller = {"torch/distributed/fsdp/_fully_shard/_fsdp_param.py": b"def g():\n    return f(1)\n"}
     change = Change(base_commit="", head_commit="", base={PATH: body().encode()} | caller, head=caller, changed=(PATH,))
     assert [edit.name for edit in Edits(change).all] == ["f"]
+
+
+@pytest.mark.parametrize(
+    ("added", "is_unused"),
+    [
+        ("def outer():\n    return inner()\n@wrapped\ndef inner():\n    return 1\n", True),
+        ("@register(op)\ndef outer():\n    return inner()\ndef inner():\n    return 1\n", False),
+        ("def inner():\n    return 1\nTABLE = [inner]\n", False),
+    ],
+)
+def test_a_new_function_is_unused_unless_something_may_lead_to_it(added, is_unused):
+    assert edits(SOURCE + added).is_unused("inner") == is_unused

@@ -57,3 +57,20 @@ def test_each_path_through_the_edit_is_run_though_the_trees_decide_alike():
     decisions = {f"{at:02}": decision(f"call {at}", watched=[0]) for at in range(20)}
     picked = pick(decisions | {"rare": decision("call", watched=[0, 1])}, runs_values=False)
     assert picked == Picked(on_both={"00", "01", "03", "07", "15", "rare"})
+
+
+def test_a_plan_runs_every_difference_but_only_its_first_cases_that_are_alike():
+    at_base = {f"{at:03}": decision(f"call {at}") for at in range(400)}
+    picked = pick(at_base | {"399": decision("another")}, at_base, trusts_decisions=True)
+    assert picked == Picked(on_both={"399"}, at_head=set(list(at_base)[:192]))
+    assert len(pick(at_base).at_head) == 400
+
+
+def test_many_ops_share_the_cases_that_are_alike_and_each_gets_some():
+    sieve, decided = Sieve(), Decided({f"{at:03}": decision(f"call {at}") for at in range(400)})
+    targets = [
+        Target(subject=Subject(f"aten.op{at}.default", Workload(cases=9), Origin("")), trusts_decisions=True)
+        for at in range(6)
+    ]
+    run = [len(sieve.pick(target, decided, decided, SubjectResults()).at_head) for target in targets * 2]
+    assert run == [192] * 4 + [24] * 2 + [0] * 6

@@ -83,7 +83,8 @@ class _Asker:
         sharing.forget_all_but(cases.subject)
         with standing_in(cases.subject):
             shares = [on_simulated_ranks(mesh, functools.partial(self._share_of, own)) for mesh, own in by_mesh.items()]
-        return Decided({name: decision for ranks in shares for share in ranks for name, decision in share.items()})
+        decisions = {name: decision for ranks in shares for share in ranks for name, decision in share.items()}
+        return Decided({name: decisions[name] for name in ids.values() if name in decisions})
 
 
 def decide(batch: list[Cases], watched: list[str], speed_ups: bool, infers_shapes: bool) -> list[Decided]:

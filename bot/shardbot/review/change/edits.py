@@ -72,6 +72,10 @@ class Edit:
         return ".".join([self.function.rstrip("'"), *nesting])
 
 
+def _may_be_registered(function: Function) -> bool:
+    return not all(map(_REGISTERS_NOTHING.match, function.decorators))
+
+
 def _in_function(path: str, old: Function | None, new: Function) -> Iterator[Edit]:
     before = old.statements if old else []
     if old and new.statements and (old.signature, old.decorators) != (new.signature, new.decorators):
@@ -158,8 +162,11 @@ class Edits:
                 yield from _in_function(path, earlier, function)
         living = {*new.functions, *self._added, *(function.name for function in renamed.values())}
         for name, function in old.functions.items():
-            is_registered = not all(map(_REGISTERS_NOTHING.match, function.decorators))
-            if function.statements and name not in living and (is_registered or self._is_called(function)):
+            if (
+                function.statements
+                and name not in living
+                and (_may_be_registered(function) or self._is_called(function))
+            ):
                 entry = Place(path, function, function.statements[0])
                 yield Edit(
                     at=SourceLine(path, function.line), function=name, at_base=[entry], shows_where_it_runs=False
@@ -278,13 +285,15 @@ class Edits:
 
     def is_unused(self, function: str, callers: frozenset[str] = frozenset()) -> bool:
         """Whether it is a new function that only others of its kind call, so that no case could reach it."""
-        if "." in function or function not in self._added or self._added[function].decorators:
+        if "." in function or function not in self._added:
             return False
         sources = [source for _, source in self._sources_naming(function, DISTRIBUTED_CODE)]
         if any({function, f".{function}"} & (own.reads | own.binds) for source in sources for own in source.outside):
             return False
-        users = {place.function.name for place in self.mentions(function)} - callers - {function}
-        return all(self.is_unused(user, callers | {function}) for user in users)
+        users = {place.function.name for place in self.mentions(function)} - {function}
+        if not users:
+            return not _may_be_registered(self._added[function])
+        return all(self.is_unused(user, callers | {function}) for user in users - callers)
 
     def is_imported_by_unmarked_code(self, name: str) -> bool:
         """Its readers there are not watched."""

@@ -22,6 +22,8 @@ class Target:
     """It is affected whichever lines its cases execute."""
     runs_values: bool = True
     """If not, its cases run only where the trees decide differently, or where no decision tells."""
+    trusts_decisions: bool = False
+    """Cases that both trees decide alike cannot differ, so of those only enough for its row are run."""
     is_a_scout: bool = False
     """Nothing is known to tie it to the change. Only the cases that turn out to enter an edited function count."""
     like: str | None = None

@@ -7,9 +7,13 @@ trees decide alike and carry the decision out with the same code, they give the 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from shardbot.review.planning.budget import ENOUGH_FOR_A_REPORT
 from shardbot.review.planning.target import Target
 from shardbot.review.running.results import SubjectResults
 from shardbot_validator.protocol.results import Decided, Decision
+
+_ALIKE_FOR_EACH_ROW, _ALIKE_FOR_ALL_ROWS = 24, 4 * ENOUGH_FOR_A_REPORT
+"""Of the cases that both trees decide alike: what any op may run, and what the first ops share beyond that."""
 
 
 @dataclass
@@ -26,6 +30,7 @@ class Sieve:
         self._kernels: dict[str, set[tuple[str, str]]] = defaultdict(set)
         self._moves: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
         self._paths = Counter[object]()
+        self._alike_run = Counter[str]()
 
     def _repeats(self, subject: str, name: str, head: Decision, base: Decision) -> str | None:
         """The earlier case that moved its inputs in the same way, if its kernels have run too."""
@@ -41,13 +46,23 @@ class Sieve:
         self._paths[path] += 1
         return bool(head.watched or base.watched) and self._paths[path].bit_count() == 1
 
+    def _for_the_report(self, target: Target, alike: list[str]) -> set[str]:
+        """They show what the change leaves alone, and which faults and missing rules the op still has."""
+        if not target.trusts_decisions:
+            return set(alike)
+        run = self._alike_run[target.subject.name]
+        shared = min(ENOUGH_FOR_A_REPORT - run, _ALIKE_FOR_ALL_ROWS - self._alike_run.total())
+        chosen = alike[: max(0, shared, _ALIKE_FOR_EACH_ROW - run)]
+        self._alike_run[target.subject.name] += len(chosen)
+        return set(chosen)
+
     def pick(self, target: Target, at_head: Decided, at_base: Decided, own: SubjectResults) -> Picked:
         """Also notes in `own` what the decisions show."""
         picked, subject = Picked(), target.subject.name
-        pairs = ((head.digest, at_base.by_case.get(name, head).digest) for name, head in at_head.by_case.items())
-        own.decides_differently |= any(after != before for after, before in pairs if after and before)
-        # What a change does to an op is told from the calls that it leaves alone, too.
-        runs_values = target.runs_values or own.decides_differently
+        digests = {name: (it.digest, at_base.by_case.get(name, it).digest) for name, it in at_head.by_case.items()}
+        own.decides_differently |= any(after != before for after, before in digests.values() if after and before)
+        alike = [name for name, (after, before) in digests.items() if after and after == before]
+        reported = self._for_the_report(target, alike) if target.runs_values or own.decides_differently else set()
         for name, head in sorted(at_head.by_case.items(), key=lambda item: (bool(item[1].move), item[0])):
             base = at_base.by_case.get(name, Decision())
             own.asked_lines.update(head.watched)
@@ -57,7 +72,7 @@ class Sieve:
             differs = head.digest != base.digest
             if not differs and self._samples_its_path(head, base):
                 picked.on_both.add(name)
-            elif not (runs_values or (target.required_by and not self._kernels[subject])):
+            elif not (differs or name in reported or (target.required_by and not self._kernels[subject])):
                 own.decided_alike |= bool(head.kernels)
             elif first := self._repeats(subject, name, head, base):
                 own.stands_for[name] = first

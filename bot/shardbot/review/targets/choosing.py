@@ -29,6 +29,7 @@ def _together(first: Target, other: Target) -> Target:
         at_least_one_step=first.at_least_one_step or other.at_least_one_step,
         needs_no_line=first.needs_no_line or other.needs_no_line,
         runs_values=first.runs_values or (other.runs_values and (other.at_least_one_step or not other.is_a_scout)),
+        trusts_decisions=first.trusts_decisions and other.trusts_decisions,
         is_a_scout=first.is_a_scout and other.is_a_scout,
     )
 
@@ -78,7 +79,7 @@ class Chooser:
         scout = partial(Target, why=f"it may execute the change to {edits[0].name}", is_a_scout=True)
         if deciding:
             why = f"{deciding[0].name} changed, which decides for any op"
-            asked = partial(Target, why=why, runs_values=False, at_least_one_step=True)
+            asked = partial(Target, why=why, runs_values=False, trusts_decisions=True, at_least_one_step=True)
             yield from ranking.every_op(asked, ops, subjects, self._head, self.edits)
         yield from ranking.every_operation(partial(scout, at_least_one_step=bool(others)), operations, subjects)
         if not all(edit.at.path.startswith(BUILT_ON_OPS) for edit in others):

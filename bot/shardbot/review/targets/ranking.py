@@ -69,6 +69,7 @@ def by_registry(affected: Affected, subjects: Subjects, edits: Edits | None, *, 
             at_least_one_step=True,
             needs_no_line=affected.through.get(op, op) in affected.by_tables,
             runs_values=op in in_full or (op in affected.by_tables and not only_decides),
+            trusts_decisions=only_decides,
         )
 
 
