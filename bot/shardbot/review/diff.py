@@ -36,7 +36,7 @@ from shardbot_validator.protocol.tasks import Check, Decide
 
 class Diff:
     def __init__(self, trees: Trees, options: Options, host: Host, earlier: EarlierFailures | None = None) -> None:
-        self._earlier = earlier or EarlierFailures()
+        self._earlier = earlier
         self._trees, self._options, self._host = trees, options, host
         self._base, self._head = trees.each
         self._engine = Engine(trees, options, host)
@@ -73,7 +73,7 @@ class Diff:
 
     def rounds(self, checker: Checker, targets: list[Target]) -> Iterator[None]:
         """Runs one round of cases for each that it yields."""
-        if self._earlier.run_again(checker, targets):
+        if self._earlier and self._earlier.run_again(checker, targets):
             yield
         for chosen in self._schedule(targets, checker):
             checker.run(chosen)
@@ -102,7 +102,8 @@ class Diff:
 
     def _check(self, draft: Draft, checker: Checker, targets: list[Target]) -> None:
         for _ in self.rounds(checker, targets):
-            self._earlier.note(checker.by_subject)
+            if self._earlier:
+                self._earlier.note(checker.by_subject)
             if not self._new.blocking:  # After the first block, the rest can wait, and share their real ranks.
                 self._investigate(draft, checker, targets)
             if self._has_stopped:

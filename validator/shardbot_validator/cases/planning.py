@@ -31,9 +31,7 @@ def load(cases: Cases) -> list[Case]:
 
 
 def store(subject: str, cases: Iterable[Case], device: Device = "cpu") -> Cases:
-    alone = [case.stored() for case in cases]
-    programs = {name: program for one in alone for name, program in one.programs.items()}
-    return Cases(subject=subject, cases=[one.cases[0] for one in alone], programs=programs, device=device)
+    return Cases(subject=subject, device=device).with_others(*(case.stored() for case in cases))
 
 
 def _distinct(cases: Iterable[Case]) -> Iterator[Case]:

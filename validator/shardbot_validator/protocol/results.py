@@ -43,6 +43,11 @@ class Cases:
         names = dict.fromkeys(case["program"] for case in kept if "program" in case)
         return replace(self, cases=kept, programs={name: self.programs[name] for name in names})
 
+    def with_others(self, *others: "Cases") -> "Cases":
+        every = (self, *others)
+        programs = {name: program for own in every for name, program in own.programs.items()}
+        return replace(self, cases=[case for own in every for case in own.cases], programs=programs)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:

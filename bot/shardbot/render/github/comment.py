@@ -131,7 +131,7 @@ def _values(report: Report, *, every_op: bool) -> dict[str, Any]:
         "sections": summary.sections_of(report),
         "blocks": changes.blocks_of(report),
         "lacking_backwards": changes.lacking_backwards(report, MARKDOWN),
-        "losses": [change for change in summary.shown_changes(report) if change.repro],
+        "losses": summary.losses_with_a_repro(report),
         "failing": failing,
         "lists_rules": summary.lists_rules(report),
         "rows": [row for row in rows if every_op or (is_op(row.op.op) and (row.is_recounted or row.op.op in failing))],

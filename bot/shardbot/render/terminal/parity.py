@@ -3,13 +3,10 @@
 from collections.abc import Iterator
 
 from shardbot.render.wording import coverage, summary
-from shardbot.render.wording.context import NO_CONTEXT
-from shardbot.render.wording.headline import long_reason, sentence
 from shardbot.render.wording.quoting import PLAIN
 from shardbot_validator.protocol.report import Report
 
 _MAX_LISTED = 8
-_VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "undecided": "bold yellow"}
 
 
 def parity_lines(report: Report) -> Iterator[tuple[str, str, int]]:
@@ -27,6 +24,3 @@ def parity_lines(report: Report) -> Iterator[tuple[str, str, int]]:
         yield from ((f"{PLAIN.some(names, _MAX_LISTED)}: {why}", "", 2) for why, names in unchecked.items())
         yield "", "", 0
     yield from ((note, "dim", 0) for note in [*report.notes, ", ".join(summary.run_facts(report.run))])
-    yield sentence(report, NO_CONTEXT, PLAIN), _VERDICT_STYLES[report.verdict], 0
-    if reason := long_reason(report):
-        yield reason, "", 0

@@ -30,7 +30,8 @@ _MAX_ROWS = 40
 def print_report(report: Report, console: Console, *, repros: int = 0, incorrect_only: bool = False) -> None:
     """Print the report, with the verdict last. `repros` is the number of scripts for each op, or -1 for all."""
     if report.run.command == "parity":
-        console.print(*(_line(*line) for line in parity_lines(report)), sep="\n", soft_wrap=True)
+        lines = [*(_line(*line) for line in parity_lines(report)), *_conclusion(report)]
+        console.print(*lines, sep="\n", soft_wrap=True)
         return
     # Soft wrapping leaves long lines whole, so that paths and scripts can be copied.
     for line in (*_correct_rules(report), *_findings(report, incorrect_only), *_repros(report, repros)):
@@ -186,7 +187,11 @@ def _verdict(report: Report) -> Iterator[Text]:
     yield from (_line(note, "dim") for note in [*report.notes, ", ".join(summary.run_facts(report.run))])
     checked = coverage.checked(report, PLAIN)
     yield from map(_line, filter(None, [checked and f"Checked {checked}.", kept_rules(report, PLAIN)]))
+    yield from _conclusion(report)
+    yield from map(_line, filter(None, [advice(report, NO_CONTEXT, PLAIN), besides(report, PLAIN)]))
+
+
+def _conclusion(report: Report) -> Iterator[Text]:
     yield _line(sentence(report, NO_CONTEXT, PLAIN), _VERDICT_STYLES[report.verdict])
-    yield from map(
-        _line, filter(None, [long_reason(report), advice(report, NO_CONTEXT, PLAIN), besides(report, PLAIN)])
-    )
+    if reason := long_reason(report):
+        yield _line(reason)

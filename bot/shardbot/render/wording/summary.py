@@ -111,6 +111,10 @@ def shown_findings(report: Report) -> list[Finding]:
     ]
 
 
+def losses_with_a_repro(report: Report) -> list[RuleChange]:
+    return [change for change in shown_changes(report) if change.repro]
+
+
 def shown_changes(report: Report) -> list[RuleChange]:
     """Without what a finding tells better: a guard, with its line, and a gained rule that other cases show wrong."""
     guarded = {(finding.op, Rule.parse(finding.rule).left_side) for finding in report.findings if is_guard(finding)}

@@ -72,11 +72,7 @@ def _confirm(
 
 
 def _lacking_backward_rules(head: Validator, gains: Mapping[str, list[Cases]]) -> dict[str, str]:
-    def together(some: list[Cases]) -> Cases:
-        programs = {name: program for own in some for name, program in own.programs.items()}
-        return replace(some[0], cases=[own.cases[0] for own in some], programs=programs)
-
-    if batch := [together(some) for some in gains.values() if some]:
+    if batch := [Cases.with_others(*some) for some in gains.values() if some]:
         with contextlib.suppress(TaskFailed):  # It is only a remark.
             lacking = head.run(FindRulelessBackwards(batch, head.speed_ups))
             return {own.subject: op for own, op in zip(batch, lacking, strict=False) if op}

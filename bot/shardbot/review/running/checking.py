@@ -85,14 +85,15 @@ class Checker:
             if result.error == "no kernel" and (cases.device == "cuda" or not at_head):
                 continue  # CUDA may reject a call that the CPU takes, and an older build may lack the op.
             (own.head if at_head else own.base).results[result.id] = result
+            alone = cases.only([by_id[result.id]])
             if result.status == "no result":
                 own.why_incomplete = own.why_incomplete or f"{where}{result.problem}"
             elif result.status == "incorrect":
-                own.wrong[result.id] = cases.only([by_id[result.id]])
+                own.wrong[result.id] = alone
             if not at_head:
-                own.cases[result.id] = cases.only([by_id[result.id]])
-            if at_head and result.watched and cases.device == "cpu":
-                own.nearest.append((len(result.watched), cases.only([by_id[result.id]])))
+                own.cases[result.id] = alone
+            elif result.watched and cases.device == "cpu":
+                own.nearest.append((len(result.watched), alone))
         own.nearest = sorted(own.nearest, key=lambda entry: -entry[0])[:_NEAREST_KEPT]
 
     def _may_differ(self, work: _Work, result: CaseResult) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 
 from shardbot.review.planning.target import Target
 from shardbot.review.running.checking import Checker
@@ -20,12 +19,10 @@ def _has_unreached_edits(checker: Checker) -> bool:
 
 def _mutants(checker: Checker, target: Target, seed: int) -> Iterator[Cases]:
     own = checker.by_subject[target.subject.name]
-    parents = [cases for _, cases in own.nearest]
-    programs = {name: program for cases in parents for name, program in cases.programs.items()}
-    together = replace(parents[0], cases=[cases.cases[0] for cases in parents], programs=programs)
+    parents = Cases.with_others(*(cases for _, cases in own.nearest))
     count = max(1, _MILLISECONDS_FOR_A_SUBJECT // target.subject.workload.milliseconds)
     with contextlib.suppress(TaskFailed):  # A plain op crashed on a mutant. No planned work is lost.
-        mutants = checker.planner.mutate(together, count, seed)
+        mutants = checker.planner.mutate(parents, count, seed)
         if fresh := [case for case in mutants.cases if case["id"] not in own.head.results]:
             yield mutants.only(fresh)
 
