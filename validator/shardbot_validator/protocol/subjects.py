@@ -69,7 +69,7 @@ OPERATIONS = {
     ),
     "dtensor.parallel_styles": Workload(recipe="styles:STYLES", cases=240, step=40, milliseconds=40),
     "dtensor.loss_parallel": Workload(
-        recipe="parallel_loss:LOSS_PARALLEL", cases=96, step=48, milliseconds=100, real_ranks=True
+        recipe="parallel_loss:LOSS_PARALLEL", cases=96, step=24, milliseconds=300, real_ranks=True
     ),
     "dtensor.register_sharding": Workload(recipe="own_rules:REGISTER_SHARDING", cases=96, step=48),
     "dtensor.fsdp": Workload(recipe="fsdp:FSDP", cases=120, step=15, milliseconds=500, area=FSDP),

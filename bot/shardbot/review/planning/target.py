@@ -6,8 +6,8 @@ from shardbot.review.planning.subjects import Subject
 from shardbot_validator.protocol.subjects import is_op
 
 _PLANNING_MILLISECONDS = 200
-_SHARE_OF_A_FIRST_DECISION, _SHARE_OF_A_DECISION = 0.6, 0.4
-"""Of a case's cost on both trees. The first allows for a glance, in which little is reused, or for values at head."""
+_SHARE_OF_A_SCOUT, _SHARE_OF_A_DECISION = 0.5, 0.6
+"""Of a case's cost on both trees, until the subject's own cases tell."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,11 +39,11 @@ class Target:
     def milliseconds(self, start: int, seen: "Seen") -> float:
         """Roughly, for the step from `start`. The base runs only the cases in which it may differ."""
         workload = self.subject.workload
-        share = 0.5 if self.is_a_scout and not seen.executed_an_edit else 1
-        if self.is_asked_first and not seen.decides_differently:
-            share = _SHARE_OF_A_DECISION if start and not self.runs_values else _SHARE_OF_A_FIRST_DECISION
+        expected = _SHARE_OF_A_SCOUT if self.is_a_scout else _SHARE_OF_A_DECISION if self.is_asked_first else 1
         begins_the_plan = is_op(self.subject.name) and start == workload.step  # The first step is a glance.
-        return share * workload.step * workload.milliseconds + _PLANNING_MILLISECONDS * begins_the_plan
+        return (
+            seen.share or expected
+        ) * workload.step * workload.milliseconds + _PLANNING_MILLISECONDS * begins_the_plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,3 +53,5 @@ class Seen:
     """The watched lines that its cases and decisions executed."""
     executed_an_edit: bool = False
     decides_differently: bool = False
+    share: float | None = None
+    """What its cases have cost, against running each on both trees."""

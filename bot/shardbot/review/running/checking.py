@@ -64,6 +64,7 @@ class Checker:
     def _sieved(self, work: list[tuple[Target, Cases]]) -> Iterator[_Work]:
         for (target, cases), (at_head, at_base) in zip(work, self._asker.decide(work), strict=True):
             own = self.by_subject[cases.subject]
+            own.spent.decisions += len(cases.cases) * (1 if at_base is at_head else 2)
             if isinstance(at_head, TaskFailed):
                 own.why_incomplete = own.why_incomplete or str(at_head)
             elif isinstance(at_base, TaskFailed):
@@ -113,6 +114,7 @@ class Checker:
         """The head comes first, and says which cases the base must run. In the others the base gets its result."""
         for_the_base = []
         for work, checked in zip(works, self._asker.check_at_head([own.cases for own in works]), strict=True):
+            self.by_subject[work.cases.subject].spent.run_at_head += len(work.cases.cases)
             self._keep(work.cases, checked := self._that_count(work.target, checked), at_head=True)
             if self.trees.base and isinstance(checked, Checked):
                 differing = {own.id for own in checked.results if self._may_differ(work, own)}
@@ -120,6 +122,7 @@ class Checker:
                 self._keep(work.cases, Checked(results=same), at_head=False)
                 for_the_base += [_only(work.cases, differing)] if differing else []
         for cases, checked in zip(for_the_base, self._asker.check_at_base(for_the_base), strict=True):
+            self.by_subject[cases.subject].spent.run_at_base += len(cases.cases)
             self._keep(cases, checked, at_head=False)
         for work in works:
             self._note_the_compared(work.cases)
@@ -138,7 +141,10 @@ class Checker:
 
     def run(self, chosen: Round) -> None:
         planned = list(cases_of(chosen, self.planner, self.by_subject))
-        asked = {target for target in chosen if self._asker.can_decide and target.is_asked_first}
+        may_be_asked = (target for target in chosen if self._asker.can_decide and target.is_asked_first)
+        asked = {target for target in may_be_asked if self.by_subject[target.subject.name].spent.is_worth_asking}
+        for _, cases in planned:
+            self.by_subject[cases.subject].spent.cases += len(cases.cases)
         works = list(self._sieved([(target, cases) for target, cases in planned if target in asked]))
         works += [_Work.unasked(target, cases) for target, cases in planned if target not in asked]
         self._run(works := [work for work in works if work.cases.cases])
@@ -151,7 +157,8 @@ class Checker:
     def run_these(self, work: list[tuple[Target, Cases]]) -> None:
         """Cases that are no part of a plan."""
         for target, cases in work:
-            self.by_subject.setdefault(cases.subject, SubjectResults(planned=target.subject.workload.cases))
+            own = self.by_subject.setdefault(cases.subject, SubjectResults(planned=target.subject.workload.cases))
+            own.spent.cases += len(cases.cases)
         self._run([_Work.unasked(target, cases) for target, cases in work])
 
     def seen(self, subject: str) -> Seen | None:
@@ -165,6 +172,7 @@ class Checker:
             path=path,
             executed_an_edit=ran_a_deletion or any(line < self.coverage.edited for line in path),
             decides_differently=own.decides_differently,
+            share=own.spent.share if own.spent.cases else None,
         )
 
     def would_reach_the_change(self, target: Target) -> bool:

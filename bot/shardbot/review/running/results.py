@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from shardbot.review.planning.spent import Spent
 from shardbot_validator.protocol.results import CaseResult, Cases
 
 
@@ -39,6 +40,7 @@ class SubjectResults:
     why_incomplete: str | None = None
     """Why some planned work gave no result."""
     seconds: float = 0
+    spent: Spent = field(default_factory=Spent)
 
     def lacking_a_rule(self, side: OnOneTree) -> list[str]:
         lacking = {name for name, result in side.results.items() if result.lacks_a_rule}
