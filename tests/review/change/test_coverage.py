@@ -7,7 +7,7 @@ import pytest
 
 from shardbot.review.change.affected_ops import Affected
 from shardbot.review.change.coverage import Executed, coverage_of
-from shardbot_validator.protocol.results import Registry
+from shardbot_validator.protocol.results import CaseResult, Registry
 from tests.review.sources import PATH, edits
 
 SOURCE = """\
@@ -98,3 +98,12 @@ def test_a_case_that_was_not_compared_covers_nothing():
 def test_the_other_edits_of_a_covered_function_are_listed():
     found = gaps({"x * 2": "2 * x", "x = 100": "x = 99"}, "scale(1)")
     assert (found.uncovered, len(found.changed_lines), [own.line for own in found.unreached_lines]) == ([], 2, [6])
+
+
+def test_the_base_is_spared_only_a_right_case_that_went_past_every_edit():
+    change = edits(SOURCE.replace("x = 100", "x = 99"), SOURCE)
+    coverage = coverage_of(change, Affected(), NOTHING_REGISTERED, NOTHING_REGISTERED)
+    entry, edit = (coverage.watched.index(f"{PATH}:{line}") for line in (3, 6))
+    cases = [("correct", [entry]), ("correct", [entry, edit]), ("refuses", [])]
+    met = [coverage.may_have_met_an_edit(CaseResult(id="", status=status, watched=lines)) for status, lines in cases]
+    assert met == [False, True, True]

@@ -75,6 +75,8 @@ class Coverage:
     carrying_out: frozenset[int] | None = None
     """Only a case that executes one of these of `watched` can differ, beyond its decision. None if any can."""
     only_decides: bool = False
+    any_edit: frozenset[int] | None = None
+    """As `carrying_out`, with the edits that only decide."""
 
     @property
     def may_change_shapes(self) -> bool:
@@ -91,6 +93,10 @@ class Coverage:
     def is_carried_out_otherwise(self, result: CaseResult) -> bool:
         """Whether the base may give another result, even where it decides the same."""
         return self.carrying_out is None or not self.carrying_out.isdisjoint(result.watched)
+
+    def may_have_met_an_edit(self, result: CaseResult) -> bool:
+        """One that raises may have met it without executing it, as a call does a new signature."""
+        return not (self.any_edit and result.is_right and self.any_edit.isdisjoint(result.watched))
 
     def _has_effect(self, place: Place, executed: Executed) -> bool:
         if isinstance(place.statement.node, ast.Raise):
@@ -233,13 +239,18 @@ def coverage_of(edits: Edits, affected: Affected, base: Registry, head: Registry
     entries = [f"{edit.at.path}:{own.line}" for edit in by_cases for own in edits.statements_of(edit)[:1]]
     watched = [*dict.fromkeys([*edited, *entries, *list(dict.fromkeys(nearby))[:_MOST_WATCHED_FOR_PATHS], *readers])]
     is_contained = not edits.reach_beyond_the_checked_code
-    signs = [_signs_of(edit, edits) for edit in by_cases if not edit.decides]
-    carrying_out = (
-        frozenset(watched.index(line) for lines in signs for line in lines) if all(signs) and is_contained else None
-    )
+
+    def signs_of(some: Iterable[Edit]) -> frozenset[int] | None:
+        signs = [_signs_of(edit, edits) for edit in some]
+        return frozenset(watched.index(line) for own in signs for line in own) if all(signs) and is_contained else None
+
+    carrying_out = signs_of(edit for edit in by_cases if not edit.decides)
+    any_edit = None if on_import or affected.by_tables else signs_of(by_cases)
     at_base = _with_their_readers(place for edit in by_cases for place in edit.at_base)
     only_decides = all(edit.decides for edit in edits.all) and is_contained
-    return Coverage(edits, by_cases, on_import, users, watched, len(edited), at_base, carrying_out, only_decides)
+    return Coverage(
+        edits, by_cases, on_import, users, watched, len(edited), at_base, carrying_out, only_decides, any_edit
+    )
 
 
 NO_EDITS = Coverage()

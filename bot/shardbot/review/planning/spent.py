@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 _DECISION = 0.5
 """Of the cost of running the case on the same tree."""
-_FEWEST_TO_GO_BY = 12
+_ALLOWANCE = 24
+"""The first cases are the likeliest to differ, and several run on both trees whatever is decided."""
 
 
 @dataclass
@@ -23,4 +24,4 @@ class Spent:
     @property
     def is_worth_asking(self) -> bool:
         """Not where so many cases run on both trees anyway that their decisions cost more than they save."""
-        return self.cases < _FEWEST_TO_GO_BY or self.run_at_base < (1 - _DECISION) * self.cases
+        return self.run_at_base - _ALLOWANCE < (1 - _DECISION) * self.cases

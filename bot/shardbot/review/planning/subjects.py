@@ -16,7 +16,7 @@ _FUNCTIONAL = Workload(cases=2400, step=12)
 _POINTWISE_OR_VARIANT = Workload(cases=480, step=6)
 _POINTWISE_VARIANT = Workload(cases=120, step=4)
 """In-place, `out=` and foreach overloads share the functional overload's rule."""
-_DECOMPOSED = Workload(cases=168, step=6, milliseconds=40, is_derived=True)
+_DECOMPOSED = Workload(cases=168, step=6, milliseconds=60, is_derived=True)
 _STOOD_IN_FOR = Workload(cases=600, step=12, milliseconds=24, has_a_stand_in=True)
 _NEEDING_CUDA = Workload(cases=288, needs_cuda=True)
 _EVERY_SAMPLE = Workload(cases=1_000_000, step=1_000_000)

@@ -29,13 +29,8 @@ _TRIED_ON_BOTH = ("incorrect", *_LEAVES_NO_MARKS)
 class _Work:
     target: Target
     cases: Cases
-    on_both: Container[str]
-    """The ids of the cases that the base runs whatever the head shows."""
-
-    @classmethod
-    def unasked(cls, target: Target, cases: Cases) -> "_Work":
-        """With no decisions to go by, only a scout's lines can show that the base would do the same."""
-        return cls(target, cases, () if target.is_a_scout else {case["id"] for case in cases.cases})
+    on_both: Container[str] | None = None
+    """The ids of the cases that their decisions send to the base, whatever the head shows. None if it was not asked."""
 
 
 def _only(cases: Cases, names: Container[str]) -> Cases:
@@ -98,8 +93,10 @@ class Checker:
         own.nearest = sorted(own.nearest, key=lambda entry: -entry[0])[:_NEAREST_KEPT]
 
     def _may_differ(self, work: _Work, result: CaseResult) -> bool:
-        if result.id in work.on_both or result.status in _TRIED_ON_BOTH:
+        if result.id in (work.on_both or ()) or result.status in _TRIED_ON_BOTH:
             return True
+        if work.on_both is None and not work.target.is_a_scout:
+            return work.target.needs_no_line or self.coverage.may_have_met_an_edit(result)
         has_other_tables = work.target.needs_no_line and not self.coverage.only_decides
         return has_other_tables or self.coverage.is_carried_out_otherwise(result)
 
@@ -146,7 +143,7 @@ class Checker:
         for _, cases in planned:
             self.by_subject[cases.subject].spent.cases += len(cases.cases)
         works = list(self._sieved([(target, cases) for target, cases in planned if target in asked]))
-        works += [_Work.unasked(target, cases) for target, cases in planned if target not in asked]
+        works += [_Work(target, cases) for target, cases in planned if target not in asked]
         self._run(works := [work for work in works if work.cases.cases])
         if self.trees.head.gpu:
             targets = {target.subject.name: target for target in chosen}
@@ -159,7 +156,7 @@ class Checker:
         for target, cases in work:
             own = self.by_subject.setdefault(cases.subject, SubjectResults(planned=target.subject.workload.cases))
             own.spent.cases += len(cases.cases)
-        self._run([_Work.unasked(target, cases) for target, cases in work])
+        self._run([_Work(target, cases) for target, cases in work])
 
     def seen(self, subject: str) -> Seen | None:
         if (own := self.by_subject.get(subject)) is None:
