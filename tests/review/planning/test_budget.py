@@ -89,3 +89,13 @@ def test_a_named_op_runs_its_whole_plan_unless_its_start_has_settled_it():
 def test_the_parts_of_a_review_hold_each_target_once_and_a_scout_with_its_leader():
     own = [*targets(3, is_a_scout=True), *targets(2, "aten.like{}.out", is_a_scout=True, like="aten.op1.default")]
     assert [in_part(own, (at, 2)) for at in range(2)] == [[own[0], own[2]], [own[1], *own[3:]]]
+
+
+def test_a_subject_that_comes_near_only_in_the_last_round_gets_what_is_left():
+    [late], early = targets(1, "aten.late{}.default", group=("late",)), targets(3, weight=16)
+    progress, cases = Progress({late.subject.name: MISSES} | {own.subject.name: HITS for own in early}), Counter()
+    for chosen in within_budget([late, *early], 60, progress):
+        cases.update({target: len(span) for target, span in chosen.items()})
+        if cases[late] > 12:
+            progress.by_subject[late.subject.name] = HITS
+    assert cases[late] > 1000

@@ -26,6 +26,7 @@ def targets(tmp_path_factory):
     insert_statement(checkout, OPS + "utils.py", "shift_shard_dims_after_insert")
     insert_statement(checkout, "torch/distributed/tensor/_tp_conv.py", "convolution_handler")
     insert_statement(checkout, CONTEXT_PARALLEL[0] + "_attention.py", "_is_causal_behavior")
+    insert_statement(checkout, OPS + "_view_ops.py", "_analyze_split")
     hardshrink = "    aten.hardshrink.default,\n"
     checkout.edit(OPS + "_pointwise_ops.py", hardshrink, f"{hardshrink}    aten.glu.default,\n")
     checkout.edit(OPS + "_math_ops.py", 'aten.amax.default: "max"', 'aten.amax.default: "min"')
@@ -39,6 +40,7 @@ def targets(tmp_path_factory):
         ("aten.stack.default", "it uses shift_shard_dims_after_insert, which changed"),
         ("aten.convolution.default", "its rule changed"),
         ("aten.glu.default", "its rule is new"),
+        ("aten.view.default", "it uses _ViewShardingPropagator._analyze_split, which changed"),
         ("dtensor.context_parallel", "_is_causal_behavior changed, which it is written to check"),
     ],
 )

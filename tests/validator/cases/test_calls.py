@@ -165,7 +165,9 @@ def test_a_backward_call_gets_other_sizes_and_tiling_windows_through_its_forward
     window = {"stride": [1], "padding": [1], "dilation": [1], "transposed": False, "output_padding": [0], "groups": 1}
     sample = Call(aten.convolution_backward.default, tensors | window | {"bias_sizes": [4], "output_mask": [True] * 3})
     given = [call.given for call in calls(planned(sample.op, sample, count=300))]
-    assert ([3], [0], 2) in [(call["stride"], call["padding"], call["grad_output"].shape[-1]) for call in given]
+    windows = [(call["stride"], call["padding"], call["grad_output"].shape[-1]) for call in given]
+    assert ([3], [0], 2) in windows
+    assert ([3], [0], 3) in windows
     assert {5, 6} <= {size for call in given for size in call["input"].shape}
 
 
@@ -278,3 +280,13 @@ def test_a_reshape_meets_the_strided_shards_that_merging_leaves_and_uneven_dims_
     cases = planned(op, Call(op, {"self": torch.randn(5, 5), "size": [25]}))
     met = {(tuple(case.program.call.value("size")), case.placements[0]) for case in cases}
     assert {((6, 4), parse("SS(0,2)")), ((2, 3, 8), parse("S(0) SS(0,3)")), ((6,), parse("S(1) R"))} <= met
+    assert ((3, 2, 8), parse("SS(0,3)")) in met
+
+
+def test_an_op_with_many_operands_meets_each_argument_on_two_mesh_dims():
+    rows, statistic, affine = torch.randn(2, 2, 3), torch.rand(2, 2, 1), torch.randn(3)
+    given = {"grad_out": rows, "input": rows * 2, "normalized_shape": [3], "mean": statistic, "rstd": statistic + 1}
+    given |= {"weight": affine, "bias": affine + 1, "output_mask": [True] * 3}
+    sample = Call(aten.native_layer_norm_backward.default, given)
+    cases = planned(sample.op, sample)
+    assert [True, False, True] in [case.program.call.given["output_mask"] for case in cases if case.mesh.ndim == 2]

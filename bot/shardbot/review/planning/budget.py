@@ -25,8 +25,8 @@ _EARNS_ITS_OWN_QUEUE = 0.4
 """Subjects of less weight share one, whatever paths they take."""
 _SLOW_STEP_MILLISECONDS = 500
 """A slower subject would get no turn at all in proportion to its cost."""
-_ROUND_SHARES = (0.125, 0.125, 0.25, 0.5)
-"""Early rounds are short, so that a fault is shown soon."""
+_ROUND_SHARES = (0.125, 0.125, 0.25, 0.5, 0, 0)
+"""Early rounds are short, so that a fault is shown soon. The last two give any rest to those that came near late."""
 _MOST_FOR_ONE_SUBJECT = 0.125
 """Of the budget, at weight 1."""
 _KEPT_FOR_THE_NEAREST = 0.25

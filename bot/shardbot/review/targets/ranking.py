@@ -123,8 +123,10 @@ def untied(coverage: Coverage, edits: Edits, base: Registry, head: Registry) -> 
 
     def is_tied(edit: Edit) -> bool:
         own = {(place.path, place.function.name) for place in edit.places}
-        has_methods = any("." in name for _, name in own)  # They run wherever their object goes.
-        return (own <= in_rules and not has_methods) or (edit in coverage.on_import and own.isdisjoint(core))
+        # A method runs wherever its object goes. Of those among the rules, only placements and caches go anywhere.
+        is_a_rules_own = edit.decides and edit.at.path.startswith(RULES)
+        may_run_elsewhere = any("." in name for _, name in own) and not is_a_rules_own
+        return (own <= in_rules and not may_run_elsewhere) or (edit in coverage.on_import and own.isdisjoint(core))
 
     has_its_own_subjects = (*ABOVE_DTENSOR, *CONTEXT_PARALLEL, *DECOMPOSITIONS)
     shared = (edit for edit in coverage.by_cases if not edit.at.path.startswith(has_its_own_subjects))

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def _square(call: Call, rng: random.Random) -> Call:
     return call
 
 
-def _tiled(call: Call, rng: random.Random) -> Call:
+def _tiled(windows: int, call: Call, rng: random.Random) -> Call:
     """Windows that tile the input: only then can a shard of a spatial dim do without its neighbours."""
     kernel = call.given.get("kernel_size") or list(getattr(call.given.get("weight"), "shape", ())[2:])
     first, *others = call.tensors
@@ -53,7 +54,7 @@ def _tiled(call: Call, rng: random.Random) -> Call:
     settings = {"stride": kernel, "padding": [0] * len(kernel), "dilation": [1] * len(kernel)}
     settings["output_padding"] = settings["padding"]
     tiled = call.with_values(**{name: value for name, value in settings.items() if name in call.parameters})
-    shape = [*first.shape[: -len(kernel)], *(2 * size for size in kernel)]
+    shape = [*first.shape[: -len(kernel)], *(2 * size for size in kernel[:-1]), windows * kernel[-1]]
     return tiled.with_tensors([resized(first, shape, rng), *others])
 
 
@@ -98,7 +99,9 @@ def indices(call: Call) -> dict[str, Change]:
 
 
 def windows(call: Call) -> dict[str, Change]:
-    return {"tiled": _tiled} if {"stride", "padding"} <= set(call.parameters) else {}
+    """Two ranks share two windows, and cut one of three in half."""
+    tilings: dict[str, Change] = {"tiled": partial(_tiled, 2), "tiled unevenly": partial(_tiled, 3)}
+    return tilings if {"stride", "padding"} <= set(call.parameters) else {}
 
 
 def _broadcast_in_a_square(call: Call, rng: random.Random) -> Call:

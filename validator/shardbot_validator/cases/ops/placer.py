@@ -130,7 +130,7 @@ class Placer:
         dims = sum(tensor.ndim for tensor in self._tensors)
         is_base = not self.chosen.choices and self.chosen in self._selector.bases
         too_costly = mesh.ndim == 3 and dims > _MOST_DIMS_ON_A_CUBE
-        too_costly |= mesh.ndim == 2 and dims > _MOST_DIMS_ON_A_SQUARE and not is_base
+        too_costly |= mesh.ndim == 2 and dims > _MOST_DIMS_ON_A_SQUARE and not (is_base or self.chosen.sibling_of)
         case = self._case(*by_dim, mesh=mesh)
         return None if too_costly or self._scope.world_size or not all(map(can_mix, case.placements)) else case
 

@@ -25,6 +25,13 @@ def _splitting_a_strided_dim() -> Iterator[Reshape]:
         yield [2 * _MERGED], [2, outer, _MERGED // outer], (shard(0), strided(0, factor))
 
 
+def _undoing_a_merge() -> Iterator[Reshape]:
+    """Three dims were merged, of which the middle one or the last was sharded."""
+    for factor in _FACTORS:
+        yield [2 * _MERGED], [factor, 2, _MERGED // factor], (strided(0, factor),)
+        yield [2 * _MERGED], [factor, _MERGED // factor, 2], (strided(0, _MERGED),)
+
+
 def _merging_an_uneven_dim() -> Iterator[Reshape]:
     """Whether that is allowed depends on what the later mesh dims shard."""
     for before, after in (([2, 3], [6]), ([2, 3, 4], [6, 4]), ([2, 3, 4], [24]), ([4, 2, 3], [4, 6])):
@@ -40,7 +47,7 @@ def reshape_cases(selector: Selector, scope: Scope) -> Iterator[OpCase]:
     if list(call.parameters)[1:] not in (["size"], ["shape"]):
         return
     tensor_name, shape_name = call.parameters
-    kinds = [list(_splitting_a_strided_dim()), list(_merging_an_uneven_dim())]
+    kinds = [list(_splitting_a_strided_dim()), list(_merging_an_uneven_dim()), list(_undoing_a_merge())]
     for before, after, placements in in_turn(rng.sample(kind, len(kind)) for kind in kinds):
         reshaping = call.with_values(**{tensor_name: resized(call.tensors[0], before, rng), shape_name: after})
         if program := selector.program(Variant(reshaping, rarity=1)):
