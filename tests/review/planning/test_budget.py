@@ -99,3 +99,11 @@ def test_a_subject_that_comes_near_only_in_the_last_round_gets_what_is_left():
         if cases[late] > 12:
             progress.by_subject[late.subject.name] = HITS
     assert cases[late] > 1000
+
+
+def test_only_the_subject_written_for_an_uncovered_edit_goes_beyond_the_budget():
+    own = [*targets(1, "aten.written{}.default", is_written_for_the_edit=True), *targets(1)]
+    enters = Seen(plan_length=2400, path=frozenset([1]))
+    written, other = cases_run(own, 4, [enters] * 2, covers_the_change=False)
+    assert written > 2 * other
+    assert len(set(cases_run([own[0], *targets(1, group=("other",))], 4, [enters] * 2))) == 1

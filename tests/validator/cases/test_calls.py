@@ -280,7 +280,7 @@ def test_a_reshape_meets_the_strided_shards_that_merging_leaves_and_uneven_dims_
     cases = planned(op, Call(op, {"self": torch.randn(5, 5), "size": [25]}))
     met = {(tuple(case.program.call.value("size")), case.placements[0]) for case in cases}
     assert {((6, 4), parse("SS(0,2)")), ((2, 3, 8), parse("S(0) SS(0,3)")), ((6,), parse("S(1) R"))} <= met
-    assert ((3, 2, 8), parse("SS(0,3)")) in met
+    assert {((3, 2, 8), parse("SS(0,3)")), ((3, 2, 8), parse("R SS(0,3)"))} <= met
 
 
 def test_an_op_with_many_operands_meets_each_argument_on_two_mesh_dims():

@@ -27,6 +27,8 @@ _SLOW_STEP_MILLISECONDS = 500
 """A slower subject would get no turn at all in proportion to its cost."""
 _ROUND_SHARES = (0.125, 0.125, 0.25, 0.5, 0, 0)
 """Early rounds are short, so that a fault is shown soon. The last two give any rest to those that came near late."""
+_SHARES_WHILE_UNCOVERED = (0.25,) * 4
+"""Beyond the budget, for the subjects written for the edited code: an author would rather wait than get no verdict."""
 _MOST_FOR_ONE_SUBJECT = 0.125
 """Of the budget, at weight 1."""
 _KEPT_FOR_THE_NEAREST = 0.25
@@ -147,6 +149,10 @@ def within_budget(targets: list[Target], seconds: float, progress: Progress | No
             _learn(everyone, progress)
         allowed += share * rest
         if chosen := _round(everyone, allowed - sum(turns.spent for turns in everyone), _MOST_FOR_ONE_SUBJECT * budget):
+            yield chosen
+    written_for_it = [turns for turns in everyone if turns.target.is_written_for_the_edit]
+    for share in _SHARES_WHILE_UNCOVERED:
+        if progress and not progress.covers_the_change and (chosen := _round(written_for_it, share * budget, math.inf)):
             yield chosen
 
 

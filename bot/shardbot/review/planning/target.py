@@ -18,6 +18,7 @@ class Target:
     group: tuple[object, ...] = ()
     required_by: str | None = None
     at_least_one_step: bool = False
+    is_written_for_the_edit: bool = False
     needs_no_line: bool = False
     """It is affected whichever lines its cases execute."""
     runs_values: bool = True

@@ -27,6 +27,7 @@ def _together(first: Target, other: Target) -> Target:
         group=stronger.group,
         required_by=first.required_by or other.required_by,
         at_least_one_step=first.at_least_one_step or other.at_least_one_step,
+        is_written_for_the_edit=first.is_written_for_the_edit or other.is_written_for_the_edit,
         needs_no_line=first.needs_no_line or other.needs_no_line,
         runs_values=first.runs_values or (other.runs_values and (other.at_least_one_step or not other.is_a_scout)),
         trusts_decisions=first.trusts_decisions and other.trusts_decisions,

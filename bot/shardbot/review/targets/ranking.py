@@ -79,7 +79,12 @@ def by_area(coverage: Coverage, subjects: Subjects) -> Iterator[Target]:
         if edit := next(inside, None):
             why = f"{edit.name} changed, which it is written to check"
             yield Target(
-                subject=subjects[name], why=why, weight=_WRITTEN_FOR_THE_FILE, group=(name,), at_least_one_step=True
+                subject=subjects[name],
+                why=why,
+                weight=_WRITTEN_FOR_THE_FILE,
+                group=(name,),
+                at_least_one_step=True,
+                is_written_for_the_edit=True,
             )
 
 
@@ -107,6 +112,7 @@ def by_words(coverage: Coverage, subjects: Subjects) -> Iterator[Target]:
                 weight=_WRITTEN_FOR_THE_FILE if workload.area else _OWN_RULE_CHANGED,
                 group=(name,),
                 at_least_one_step=True,
+                is_written_for_the_edit=True,
                 required_by=name if workload.area else None,
                 is_a_scout=not workload.area,
             )

@@ -30,6 +30,7 @@ def _undoing_a_merge() -> Iterator[Reshape]:
     for factor in _FACTORS:
         yield [2 * _MERGED], [factor, 2, _MERGED // factor], (strided(0, factor),)
         yield [2 * _MERGED], [factor, _MERGED // factor, 2], (strided(0, _MERGED),)
+        yield [2 * _MERGED], [factor, 2, _MERGED // factor], (R, strided(0, factor))
 
 
 def _merging_an_uneven_dim() -> Iterator[Reshape]:
