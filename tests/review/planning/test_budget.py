@@ -34,7 +34,7 @@ def cases_run(own, budget, seen=None, **progress):
 
 
 def test_a_narrow_change_gets_its_whole_plan():
-    assert cases_run(targets(1, weight=2), 60) == [2400]
+    assert cases_run(targets(1), 60) == [2400]
 
 
 def test_twice_the_budget_runs_about_twice_the_cases():
@@ -76,8 +76,9 @@ def test_a_scout_follows_the_op_that_stands_for_it():
 
 
 def test_scouts_search_on_while_the_change_is_not_covered():
-    own = targets(1, "dtensor.operation{}", at_least_one_step=True, is_a_scout=True)
-    assert cases_run(own, 60, [MISSES], covers_the_change=False)[0] > 10 * cases_run(own, 60, [MISSES])[0]
+    own = targets(4, "dtensor.operation{}", at_least_one_step=True, is_a_scout=True)
+    searching = cases_run(own, 60, [MISSES] * 4, covers_the_change=False)
+    assert searching[0] > 10 * cases_run(own, 60, [MISSES] * 4)[0]
 
 
 def test_a_named_op_runs_its_whole_plan_unless_its_start_has_settled_it():

@@ -290,3 +290,10 @@ def test_an_op_with_many_operands_meets_each_argument_on_two_mesh_dims():
     sample = Call(aten.native_layer_norm_backward.default, given)
     cases = planned(sample.op, sample)
     assert [True, False, True] in [case.program.call.given["output_mask"] for case in cases if case.mesh.ndim == 2]
+
+
+def test_a_strided_shard_lies_on_each_side_of_a_dim_argument():
+    rows = torch.randn(3, 5)
+    sample = Call(aten.stack.default, {"tensors": [rows, rows + 1], "dim": 0})
+    met = {(case.program.call.value("dim") % 3, case.placements[0]) for case in planned(sample.op, sample)}
+    assert {(1, parse("SS(0,2)")), (1, parse("SS(1,2)")), (2, parse("SS(0,2)"))} <= met

@@ -29,7 +29,7 @@ _ROUND_SHARES = (0.125, 0.125, 0.25, 0.5, 0, 0)
 """Early rounds are short, so that a fault is shown soon. The last two give any rest to those that came near late."""
 _SHARES_WHILE_UNCOVERED = (0.25,) * 4
 """Beyond the budget, for the subjects written for the edited code: an author would rather wait than get no verdict."""
-_MOST_FOR_ONE_SUBJECT = 0.125
+_MOST_FOR_ONE_SUBJECT, _MOST_FOR_THE_ONLY_SUBJECT = 0.125, 0.5
 """Of the budget, at weight 1."""
 _KEPT_FOR_THE_NEAREST = 0.25
 """Of the budget, however many first steps are owed."""
@@ -144,11 +144,12 @@ def within_budget(targets: list[Target], seconds: float, progress: Progress | No
     yield from _owed(everyone, _ROUND_SHARES[0] * budget)
     allowed = sum(turns.spent for turns in everyone)
     rest = max(budget - allowed, _KEPT_FOR_THE_NEAREST * budget)
+    most_for_one = budget * max(_MOST_FOR_ONE_SUBJECT, _MOST_FOR_THE_ONLY_SUBJECT / max(1, len(everyone)))
     for share in _ROUND_SHARES:
         if progress:
             _learn(everyone, progress)
         allowed += share * rest
-        if chosen := _round(everyone, allowed - sum(turns.spent for turns in everyone), _MOST_FOR_ONE_SUBJECT * budget):
+        if chosen := _round(everyone, allowed - sum(turns.spent for turns in everyone), most_for_one):
             yield chosen
     written_for_it = [turns for turns in everyone if turns.target.is_written_for_the_edit]
     for share in _SHARES_WHILE_UNCOVERED:

@@ -39,7 +39,7 @@ def _sizes(call: Call) -> list[int]:
     return sorted({size for tensor in call.tensors for size in tensor.shape if size > 1})
 
 
-def _square(call: Call, rng: random.Random) -> Call:
+def squared(call: Call, rng: random.Random) -> Call:
     for size in _sizes(call):
         call = with_size(call, size, 4, rng)
     return call
@@ -65,7 +65,7 @@ def sizes(call: Call) -> dict[str, Change]:
         return lambda call, rng: with_size(call, old, new, rng)
 
     changes = {f"{old} to {new}": one(old, new) for new in (5, 2, 1, 3) for old in _sizes(call)[-3:] if old != new}
-    return {"square": _square, **changes}
+    return {"square": squared, **changes}
 
 
 def unbatched(call: Call) -> dict[str, Change]:
@@ -106,7 +106,7 @@ def windows(call: Call) -> dict[str, Change]:
 
 def _broadcast_in_a_square(call: Call, rng: random.Random) -> Call:
     """A piece of one row fits any other, so a rule that aligns the wrong dims raises nothing."""
-    square = with_size(_square(call, rng), 4, 2, rng)
+    square = with_size(squared(call, rng), 4, 2, rng)
     return square.with_tensors(tensor[0].clone() if at == 1 else tensor for at, tensor in enumerate(square.tensors))
 
 
@@ -216,7 +216,7 @@ def with_ties_in_the_middle(call: Call, sign: int, rng: random.Random) -> Call:
         offsets = [(torch.arange(size) - (size - 1) / 2).abs() for size in tensor.shape]
         return torch.zeros_like(tensor) - sign * sum(torch.meshgrid(*offsets, indexing="ij") if offsets else ())
 
-    return _floats(peak, only=0)(_square(call, rng), rng)
+    return _floats(peak, only=0)(squared(call, rng), rng)
 
 
 def _one_is(value: float) -> Callable[[Any, random.Random], Any]:

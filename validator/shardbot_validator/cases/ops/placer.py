@@ -10,11 +10,12 @@ from shardbot_validator.cases.layouts import LAYOUTS, fits
 from shardbot_validator.cases.ops.attention import attention_choices, is_attention
 from shardbot_validator.cases.ops.case import OpCase
 from shardbot_validator.cases.ops.choices import Choice, every_choice, has_partial, likely_choices, options_for
-from shardbot_validator.cases.ops.operands import with_ties_in_the_middle
+from shardbot_validator.cases.ops.operands import squared, with_ties_in_the_middle
 from shardbot_validator.cases.ops.producers import PRODUCERS
 from shardbot_validator.cases.ops.programs import RANDOM_STATE, OpProgram, WarmUp
 from shardbot_validator.cases.ops.selection import Chosen, Selector
 from shardbot_validator.cases.pieces import Shares
+from shardbot_validator.protocol.names import is_backward
 from shardbot_validator.protocol.placement import MAX, MIN, PLAIN, SUM, Mesh, R, can_mix, shard, strided
 from shardbot_validator.protocol.scope import Scope
 
@@ -137,6 +138,20 @@ class Placer:
     def with_a_shard_and_a_partial(self) -> Iterator[OpCase]:
         """A rule that looks at all mesh dims at once may carry one dim's decision over to the other."""
         yield from filter(None, [self.on_mesh("shard and partial")])
+
+    def on_strided_shards(self) -> Iterator[OpCase]:
+        """Rules that shift a dim treat these apart. Few samples have sizes that two ranks can stride."""
+        if self._scope.world_size or is_backward(str(self._selector.op)):  # Its saved tensors would no longer fit.
+            return
+        try:
+            call = squared(self._program.call, self._rng)
+        except Exception:  # The change does not apply to this call.
+            return
+        if program := self._selector.program(replace(self._program.variant, call=call)):
+            for dim in range(min(2, call.tensors[0].ndim)):
+                can_stride = [tensor.shape[dim : dim + 1] == (4,) for tensor in call.tensors]
+                if can_stride[0]:
+                    yield self._case(tuple(strided(dim) if own else R for own in can_stride), program=program)
 
     def _around(self, choices: list[Choice], mesh: Mesh | None = None, **around: object) -> Iterator[OpCase]:
         variant = replace(self._program.variant, **around)  # type: ignore[arg-type]

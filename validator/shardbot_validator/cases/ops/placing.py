@@ -62,6 +62,7 @@ class _Planner:
                 siblings.append(placer.chosen)
                 yield from itertools.islice(warm, 1)
                 extras += [itertools.islice(placer.laid_out(), 2), warm, itertools.islice(placer.written_through(), 2)]
+                extras += [placer.on_strided_shards()] if placer.chosen.focus == "shards" else []
             if placer.is_first_input_special():
                 yield from placer.after_another_op()
             later.append(in_turn(extras))
