@@ -26,6 +26,12 @@ def test_the_words_of_an_edit_call_the_subject_that_is_about_them(statement, nam
     assert {target.subject.name for target in ranking.by_words(Coverage(change, change.all), subjects())} == names
 
 
+def test_the_words_of_a_new_function_that_nothing_calls_call_no_subject():
+    change = edits(SOURCE + "\n\ndef helper(x):\n    return guard_or_false(x)\n")
+    assert change.all
+    assert not list(ranking.by_words(Coverage(change, change.all), subjects()))
+
+
 @pytest.mark.parametrize(("caller", "is_scouted"), [("unused", False), ("clip", True)])
 def test_no_scout_looks_for_a_new_function_that_only_new_ones_call(caller, is_scouted):
     added = "\n\ndef helper():\n    return 1\n\n\ndef unused():\n    pass\n"
@@ -33,7 +39,7 @@ def test_no_scout_looks_for_a_new_function_that_only_new_ones_call(caller, is_sc
     change, registry = edits(head), Registry(**dict.fromkeys(Registry.__dataclass_fields__, ()))
     in_helper = [edit for edit in change.all if edit.function == "helper"]
     coverage = Coverage(change, in_helper)
-    assert bool(ranking.untied(coverage, change, registry, registry)) == is_scouted
+    assert bool(ranking.untied(coverage, registry, registry)) == is_scouted
 
 
 @pytest.mark.parametrize(("area", "is_run"), [(PATH, True), (f"{PATH}:clip", True), (f"{PATH}:other", False)])

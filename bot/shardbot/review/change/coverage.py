@@ -79,6 +79,11 @@ class Coverage:
     """As `carrying_out`, with the edits that only decide."""
 
     @property
+    def within_reach(self) -> list[Edit]:
+        """Of `by_cases`, all but the new functions that nothing calls."""
+        return [edit for edit in self.by_cases if self.edits and not self.edits.is_unused(edit.function)]
+
+    @property
     def may_change_shapes(self) -> bool:
         """Whether the change may be to how DTensor infers an output's shape."""
         return any(re.search("tensor_meta|fake", edit.name) for edit in self.by_cases)

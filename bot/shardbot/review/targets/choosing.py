@@ -101,7 +101,7 @@ class Chooser:
             self._add_dependants()
         found = list(ranking.by_registry(self.affected, subjects, edits, only_decides=coverage.only_decides))
         found += [*ranking.by_area(coverage, subjects), *ranking.by_words(coverage, subjects)]
-        untied = ranking.untied(coverage, edits, self._base, self._head) if edits else []
+        untied = ranking.untied(coverage, self._base, self._head)
         found += self._in_shared_code(untied) if untied else ()
         if why := self.anywhere or (None if untied or self.affected.ops else self.affected.core):
             found += self._everywhere(why, each=bool(self.anywhere))

@@ -102,7 +102,7 @@ def _words(edit: Edit) -> str:
 def by_words(coverage: Coverage, subjects: Subjects) -> Iterator[Target]:
     """Dispatch and the factories have branches for random ops alone, and others for compiled code."""
     shared = [
-        edit for edit in coverage.by_cases if not edit.at.path.startswith((RULES, *DECOMPOSITIONS, *ABOVE_DTENSOR))
+        edit for edit in coverage.within_reach if not edit.at.path.startswith((RULES, *DECOMPOSITIONS, *ABOVE_DTENSOR))
     ]
     for name, workload in OPERATIONS.items():
         if edit := next((own for own in shared if workload.about and re.search(workload.about, _words(own))), None):
@@ -118,7 +118,7 @@ def by_words(coverage: Coverage, subjects: Subjects) -> Iterator[Target]:
             )
 
 
-def untied(coverage: Coverage, edits: Edits, base: Registry, head: Registry) -> list[Edit]:
+def untied(coverage: Coverage, base: Registry, head: Registry) -> list[Edit]:
     """The edits that the registry cannot tie to ops: those in dispatch itself, and those that no rule uses."""
 
     def functions(definitions: Iterable[Definition]) -> set[tuple[str, str]]:
@@ -135,8 +135,8 @@ def untied(coverage: Coverage, edits: Edits, base: Registry, head: Registry) -> 
         return (own <= in_rules and not may_run_elsewhere) or (edit in coverage.on_import and own.isdisjoint(core))
 
     has_its_own_subjects = (*ABOVE_DTENSOR, *CONTEXT_PARALLEL, *DECOMPOSITIONS)
-    shared = (edit for edit in coverage.by_cases if not edit.at.path.startswith(has_its_own_subjects))
-    return [edit for edit in shared if not (is_tied(edit) or edits.is_unused(edit.function))]
+    shared = (edit for edit in coverage.within_reach if not edit.at.path.startswith(has_its_own_subjects))
+    return [edit for edit in shared if not is_tied(edit)]
 
 
 def every_op(
