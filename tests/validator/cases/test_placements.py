@@ -31,6 +31,13 @@ def test_pieces_join_to_exactly_the_tensor_that_was_split(shape, mesh, partial, 
     assert all(torch.equal(whole, tensor) for whole in wholes)
 
 
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_no_share_overflows_where_the_whole_does_not(ranks):
+    tensor = torch.tensor([40960.0, -57344.0, -61440.0] * 8).half()
+    [whole] = join(split(tensor, parse("P(sum)"), (ranks,), "gentle"), parse("P(sum)"), (ranks,))
+    torch.testing.assert_close(whole, tensor)
+
+
 def test_uneven_shards_follow_torch_chunk_and_may_be_empty():
     pieces = split(torch.arange(4), parse("S(0)"), (3,))
     assert [piece.tolist() for piece in pieces] == [[0, 1], [2, 3], []]

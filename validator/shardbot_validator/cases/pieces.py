@@ -76,6 +76,7 @@ def _shares(tensor: Any, placement: Placement, ranks: int, shares: Shares, seed:
     if shares != "gentle":
         offsets = offsets * (1 - 2 * draw(0, 2))
     offsets = offsets.where(~owner, 0)
+    offsets = offsets.where((finite - offsets.sum(0)).isfinite(), -offsets)  # Or the owner's share would overflow.
     others = offsets if placement == SUM else finite + offsets
     return list(torch.where(owner, tensor - offsets.sum(0).to(tensor.dtype), others))
 
