@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from shardbot.review.change.affected_ops import Affected
 from shardbot.review.change.edits import Edit, Edits, Place
@@ -78,7 +79,7 @@ class Coverage:
     any_edit: frozenset[int] | None = None
     """As `carrying_out`, with the edits that only decide."""
 
-    @property
+    @cached_property
     def within_reach(self) -> list[Edit]:
         """Of `by_cases`, all but the new functions that nothing calls."""
         return [edit for edit in self.by_cases if self.edits and not self.edits.is_unused(edit.function)]
